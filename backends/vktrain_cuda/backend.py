@@ -1,0 +1,119 @@
+"""Training on NVIDIA GPUs, one per rank. This code has not yet run on a GPU."""
+
+import importlib.util
+import os
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vktrain.backend import Backend, Memory, Ops
+
+# NVIDIA's dense 16-bit peaks in TFLOP/s. The first name that the device's contains wins; None marks
+# variants with no figure from NVIDIA.
+_PEAK_TFLOPS = {
+    "GB200": 2500,
+    "B200": 2250,
+    "H200 NVL": None,
+    "H200": 989,
+    "H100 NVL": 835,
+    "H100 PCIe": 756,
+    "H100": 989,
+    "A1000": None,
+    "A100": 312,
+}
+
+
+class CudaOps(Ops):
+    def attention(self, q: Tensor, k: Tensor, v: Tensor, segments: Tensor | None = None) -> Tensor:
+        # Flash attention takes grouped heads, but only in 16 bits and with no mask. The memory-efficient
+        # kernel, which takes the rest, needs a key for every query head.
+        if q.dtype == torch.float32 or segments is not None or q.shape[2] != k.shape[2]:
+            group = q.shape[1] // k.shape[1]
+            k, v = (t.unsqueeze(2).expand(-1, -1, group, -1, -1).flatten(1, 2) for t in (k, v))
+        return super().attention(q, k, v, segments)
+
+
+class CudaBackend(Backend):
+    name = "cuda"
+    process_group = "nccl"
+    priority = 10
+    fused_optimizer = True
+
+    def why_unusable(self) -> str | None:
+        if torch.version.cuda is None:
+            return f"torch {torch.__version__} was built without CUDA. Install a CUDA build of torch."
+        if not torch.cuda.is_available():
+            return "torch sees no GPU. Check the driver and CUDA_VISIBLE_DEVICES."
+        ranks, gpus = int(os.environ.get("LOCAL_WORLD_SIZE", "1")), torch.cuda.device_count()
+        if ranks > gpus:
+            return f"{ranks} ranks on this node need a GPU each, and there are {gpus}."
+        return None
+
+    def start(self, local_rank: int, deterministic: bool) -> None:
+        if deterministic:
+            # Older versions of torch refuse deterministic matmuls without it.
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        super().start(local_rank, deterministic)
+        self.device = torch.device("cuda", local_rank)
+        torch.cuda.set_device(self.device)
+        # FP32 means FP32, and 16-bit matmuls sum in FP32: the shadow's control assumes both.
+        torch.set_float32_matmul_precision("highest")
+        torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+        torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
+
+    def ops(self) -> Ops:
+        return CudaOps()
+
+    def precisions(self) -> tuple[str, ...]:
+        # Asking for the capability, unlike is_bf16_supported, leaves out emulated BF16.
+        has_bf16 = torch.cuda.get_device_capability()[0] >= 8
+        return ("bf16", "fp16", "fp32") if has_bf16 else ("fp16", "fp32")
+
+    def why_no_compiler(self) -> str | None:
+        if importlib.util.find_spec("triton") is None:
+            return "triton is not installed"
+        if not any(shutil.which(compiler) for compiler in (os.environ.get("CC", "gcc"), "clang")):
+            return "triton needs a C compiler, and none is installed"
+        return None
+
+    def stage(self, tensor: Tensor) -> Tensor:
+        # A new thread starts on GPU 0, and pinning there would open a context on it for every rank.
+        with torch.cuda.device(self.device):
+            return tensor.pin_memory()
+
+    def download(self, tensor: Tensor) -> Callable[[], Tensor]:
+        pinned = torch.empty_like(tensor, device="cpu", pin_memory=True).copy_(tensor, non_blocking=True)
+        copied = torch.cuda.Event()
+        copied.record()
+
+        def wait() -> Tensor:
+            copied.synchronize()
+            return pinned
+
+        return wait
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize(self.device)
+
+    def memory(self) -> Memory:
+        cached = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
+        free = torch.cuda.mem_get_info(self.device)[0] + cached
+        return Memory(torch.cuda.max_memory_allocated(self.device), free)
+
+    def peak_flops(self, precision: str) -> float | None:
+        chip = torch.cuda.get_device_name(self.device)
+        tflops = next((peak for name, peak in _PEAK_TFLOPS.items() if name in chip), None)
+        return tflops * 1e12 if tflops and precision != "fp32" else None
+
+    def provenance(self) -> dict[str, Any]:
+        driver = Path("/proc/driver/nvidia/version")
+        return {
+            "chip": torch.cuda.get_device_name(self.device),
+            "driver": driver.read_text().splitlines()[0] if driver.exists() else "unknown",
+            "cuda": torch.version.cuda,
+            "cudnn": torch.backends.cudnn.version(),
+        }

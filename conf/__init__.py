@@ -1,0 +1,1 @@
+"""Config groups: `model=46m` reads model/46m.yaml."""

@@ -1,0 +1,4 @@
+# With no source named, the text is the running Python's standard library.
+train: []
+eval: []
+tokenizer: bytes

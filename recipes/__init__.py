@@ -1,0 +1,1 @@
+"""Whole experiments, one YAML file each."""

@@ -1,0 +1,55 @@
+import pytest
+import torch
+
+import vktrain.backend.ops
+import vktrain_cpu.ops
+from vktrain.backend import Ops
+from vktrain.shadow.reference import ReferenceOps
+from vktrain_cpu import CpuOps
+from vktrain_cuda import CudaOps
+
+ALL_OPS = [Ops, CpuOps, CudaOps, ReferenceOps]
+
+
+def attention_one_query_at_a_time(q, k, v, segments):
+    (batch, heads, queries, size), keys = q.shape, k.shape[2]
+    out = torch.zeros_like(q)
+    for b in range(batch):
+        for t in range(queries):
+            own = keys - queries + t
+            seen = [s for s in range(own + 1) if segments is None or segments[b, s] == segments[b, own]]
+            for h in range(heads):
+                shared = h * k.shape[1] // heads
+                out[b, h, t] = (k[b, shared, seen] @ q[b, h, t] / size**0.5).softmax(0) @ v[b, shared, seen]
+    return out
+
+
+@pytest.mark.parametrize("ops", ALL_OPS)
+@pytest.mark.parametrize(
+    ("queries", "keys", "packed"), [(9, 9, False), (9, 9, True), (1, 9, False), (4, 9, True), (199, 199, False)]
+)
+def test_attention_is_causal_grouped_and_aligned_bottom_right(ops, queries, keys, packed):
+    torch.manual_seed(0)
+    q, k, v = torch.randn(2, 4, queries, 8), torch.randn(2, 2, keys, 8), torch.randn(2, 2, keys, 8)
+    segments = torch.tensor([[-1, -1, 0, 0, 0, 0, 1, 1, 1], [0, 0, 0, 1, 1, 1, 1, -1, -1]]) if packed else None
+    expected = attention_one_query_at_a_time(q.double(), k.double(), v.double(), segments)
+    torch.testing.assert_close(ops().attention(q, k, v, segments), expected.float())
+
+
+@pytest.mark.parametrize("ops", ALL_OPS)
+def test_the_head_in_chunks_is_cross_entropy(ops, monkeypatch):
+    monkeypatch.setattr(vktrain.backend.ops, "_LOGITS_PER_CHUNK", 200)
+    torch.manual_seed(0)
+    x, weight, targets = torch.randn(3, 7, 16), torch.randn(50, 16), torch.randint(50, (3, 7))
+    expected = -torch.nn.functional.cross_entropy((x.double() @ weight.double().T).mT, targets, reduction="none")
+    torch.testing.assert_close(ops().linear_logprobs(x, weight, targets), expected.float())
+    assert ops().linear_logprobs(x.bfloat16(), weight.bfloat16(), targets).dtype == torch.float32
+
+
+@pytest.mark.parametrize("native", [{torch.float32}, {torch.float32, torch.bfloat16}])
+def test_a_bf16_linear_is_rounded_once_with_or_without_instructions_for_it(native, monkeypatch):
+    monkeypatch.setattr(vktrain_cpu.ops, "_NATIVE", native)
+    torch.manual_seed(0)
+    x, weight = torch.randn(32, 256).bfloat16(), torch.randn(24, 256).bfloat16()
+    exact = (x.double() @ weight.double().T).bfloat16()
+    assert (CpuOps().linear(x, weight) == exact).float().mean() > 0.99

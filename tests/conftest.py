@@ -1,0 +1,34 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+from tests.harness import PLUGINS
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def isolated(tmp_path_factory):
+    """A cache of the tests' own, the test plugins, loopback only, and one thread for each test worker."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("VKTRAIN_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("GLOO_SOCKET_IFNAME", "lo" if Path("/sys/class/net/lo").exists() else "lo0")
+        patch.setenv("OMP_NUM_THREADS", "1")
+        patch.setenv("CUDA_VISIBLE_DEVICES", "")
+        patch.setenv("PYTHONPATH", str(PLUGINS))
+        patch.delenv("VKTRAIN_TRACEBACK", raising=False)
+        patch.syspath_prepend(PLUGINS)
+        torch.set_num_threads(1)
+        yield
+
+
+@pytest.fixture
+def corpora():
+    folder = Path(os.environ.get("VKTRAIN_TEST_DATA", "/nonexistent"), "corpora")
+    if not folder.is_dir():
+        pytest.skip("needs the public test corpora: set VKTRAIN_TEST_DATA to the folder that holds corpora/")
+    return folder.resolve()

@@ -1,0 +1,60 @@
+"""Ways to run vktrain in tests: in this process, as a command, and under torchrun."""
+
+import argparse
+import json
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+from vktrain.config import load_config
+from vktrain.engine.world import World
+from vktrain.run import train_run
+
+ROOT = Path(__file__).parents[1]
+PLUGINS = Path(__file__).parent / "plugins"
+TEXT = Path(argparse.__file__)
+SMALL = [
+    *["model.layers=2", "model.width=64", "model.ffn=128", "seq_len=32", "batch_size=8", "steps=6"],
+    *["backend=cpu", "precision=fp32", "data.eval_windows=10", f"data.train={TEXT}"],
+]
+
+
+def train(out, *settings):
+    return train_run(load_config([*SMALL, f"out={out}", *map(str, settings)]), World())
+
+
+def python(*arguments, ranks=1, **options):
+    launcher = []
+    if ranks > 1:
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            address = ["--master-addr=127.0.0.1", f"--master-port={probe.getsockname()[1]}"]
+        launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *address]
+    command = [sys.executable, *launcher, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=400, **options)
+
+
+def vktrain(*arguments, **options):
+    return python("-m", "vktrain", *arguments, **options)
+
+
+def launch(out, *settings, **options):
+    """Trains in other processes, and returns summary.json."""
+    done = vktrain("train", *SMALL, f"out={out}", *settings, **options)
+    assert (out / "summary.json").exists(), done.stderr
+    return json.loads((out / "summary.json").read_text())
+
+
+def rows(out, log="metrics.jsonl"):
+    return [json.loads(line) for line in (out / log).read_text().splitlines()]
+
+
+def column(out, name):
+    return [row[name] for row in rows(out)]
+
+
+def flip_a_bit(path, at=-10):
+    content = bytearray(path.read_bytes())
+    content[at] ^= 1
+    path.write_bytes(content)

@@ -1,0 +1,120 @@
+"""Backends as strangers would write them. None of these faults is in vktrain's own catalogue."""
+
+import os
+
+import torch
+
+from vktrain.backend import FP32, NumberFormat, OpFormats
+from vktrain_cpu import CpuBackend, CpuOps
+
+
+def backend_with(ops):
+    return type(ops.__name__, (CpuBackend,), {"ops": lambda self: ops()})
+
+
+class ScaleGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, factor):
+        ctx.factor = factor
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.factor, None
+
+
+@backend_with
+class Weak(CpuOps):
+    def linear(self, inputs, matrix):
+        return ScaleGradient.apply(super().linear(inputs, matrix), 0.9)
+
+
+@backend_with
+class OneRank(CpuOps):
+    def swiglu(self, gate, up):
+        return super().swiglu(gate, ScaleGradient.apply(up, 1.02 if os.environ.get("RANK") == "1" else 1.0))
+
+
+@backend_with
+class Late(CpuOps):
+    """Wrong only once training has moved a norm's weights."""
+
+    def rms_norm(self, x, weight, eps):
+        return super().rms_norm(x, weight, eps) * (1.01 if (weight - 1).abs().max() > 0.004 else 1.0)
+
+
+@backend_with
+class Nan(CpuOps):
+    def rms_norm(self, x, weight, eps):
+        return super().rms_norm(x, weight, eps) * (torch.nan if (weight - 1).abs().max() > 0.004 else 1.0)
+
+
+@backend_with
+class NanGradient(CpuOps):
+    def swiglu(self, gate, up):
+        return super().swiglu(ScaleGradient.apply(gate, torch.nan), up)
+
+
+@backend_with
+class LastRow(CpuOps):
+    """One element at the very end of the result is never written."""
+
+    def swiglu(self, gate, up):
+        result = super().swiglu(gate, up).clone()
+        result.data[-1, -1, -3:] = 0
+        return result
+
+
+@backend_with
+class ReversedRope(CpuOps):
+    def rope(self, x, cos, sin):
+        return super().rope(x, cos, -sin)
+
+
+@backend_with
+class HalfPrecisionLogprobs(CpuOps):
+    def token_logprobs(self, logits, targets):
+        return super().token_logprobs(logits, targets).bfloat16().float()
+
+
+@backend_with
+class Leaky(CpuOps):
+    """The embedding's backward keeps only the last of repeated ids."""
+
+    def embedding(self, ids, weight):
+        flat = ids.flatten()
+        is_last = ~(flat[:, None] == flat).triu(1).any(1)
+        return ScaleGradient.apply(super().embedding(ids, weight), is_last.view(*ids.shape, 1))
+
+
+class Tf32Ops(CpuOps):
+    def linear(self, x, weight):
+        def rounded(t):
+            return t + (
+                ((t.detach().contiguous().view(torch.int32) + 0x1000) & -0x2000).view(torch.float32) - t.detach()
+            )
+
+        return super().linear(rounded(x), rounded(weight))
+
+
+Tf32Undeclared = backend_with(Tf32Ops)
+
+
+class Tf32Declared(Tf32Undeclared):
+    def formats(self, op, dtype):
+        return OpFormats(NumberFormat(8, 10), FP32) if op == "linear" else None
+
+
+class Unfused(CpuBackend):
+    fused_optimizer = False
+
+
+class Chatty(CpuBackend):
+    def ops(self):
+        print("runtime initialised")
+        return CpuOps()
+
+
+class Unplugged(CpuBackend):
+    def why_unusable(self):
+        return "no card answers. Plug one in."

@@ -1,0 +1,71 @@
+import pytest
+
+from vktrain.config import load_config
+from vktrain.errors import VktrainError
+
+RECIPE = "steps: 7\nshadow: off\nmodel: 46m\noptimizer:\n  lr: 3e-4\ndata:\n  train: 이야기.txt\n"
+
+
+def test_keys_win_over_groups_whatever_their_order():
+    config = load_config(["quickstart", "model.layers=3", "shadow.every=5", "model=46m", "shadow=twin"])
+    assert (config.model.layers, config.model.width) == (3, 512)
+    assert (config.shadow.mode, config.shadow.every) == ("twin", 5)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_a_recipe_file_reads_the_same_however_it_was_saved(tmp_path, encoding, newline):
+    (tmp_path / "mine.yaml").write_text(RECIPE, encoding, newline=newline)
+    config = load_config([str(tmp_path / "mine.yaml")])
+    assert (config.steps, config.shadow.mode, config.model.layers) == (7, "off", 12)
+    assert (config.optimizer.lr, config.data.train) == (3e-4, ("이야기.txt",))
+
+
+def test_a_recipe_builds_on_a_bundled_one_and_on_its_neighbour(tmp_path):
+    (tmp_path / "site.yaml").write_text("batch_size: 64\n")
+    (tmp_path / "mine.yaml").write_text("defaults: [quickstart, site, _self_]\nshadow: {mode: step, every: 9}\n")
+    config = load_config([str(tmp_path / "mine.yaml"), "shadow=twin"])
+    assert (config.batch_size, config.seq_len, config.shadow.mode, config.shadow.every) == (64, 128, "twin", 9)
+
+
+@pytest.mark.parametrize("path", ["my stories (1).txt", "a=b,c.txt", "${HOME}.txt", "007", "off", "故事.txt"])
+def test_a_path_stays_text(path):
+    config = load_config([f"data.train={path}", f"out={path}"])
+    assert (config.data.train, config.out) == ((path,), path)
+
+
+def test_values_take_the_type_of_their_key():
+    config = load_config(["steps=1e3", "compile=False", "precision=BF16", "optimizer.clip=null", "data.eval=[a, b]"])
+    assert (config.steps, config.compile, config.precision) == (1000, False, "bf16")
+    assert (config.optimizer.clip, config.data.eval) == (None, ("a", "b"))
+
+
+@pytest.mark.parametrize(
+    ("argument", "message"),
+    [
+        ("stepz=3", "unknown key stepz. Did you mean steps?"),
+        ("optimiser.lr=1", "unknown key optimiser.lr. Did you mean optimizer.lr?"),
+        ("model.layer=2", "Did you mean model.layers?"),
+        ("shadow=twinn", "Did you mean twin?"),
+        ("steps=0", "steps must be a whole number, 1 or more"),
+        ("steps=2.5", "steps must be a whole number"),
+        ("optimizer.lr=nan", "optimizer.lr must be a number above 0"),
+        ("precision=fp8", "auto or bf16 or fp16 or fp32"),
+        ("model.kv_heads=3", "must be a multiple of model.kv_heads"),
+        ("steps=", "expected key=value"),
+        ("quickstrat", "Did you mean quickstart?"),
+    ],
+)
+def test_a_bad_setting_is_named(argument, message):
+    with pytest.raises(VktrainError, match=message):
+        load_config([argument])
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [("", "holds no settings"), ("a: [", "not valid YAML"), ("defaults: [nowhere]", "nowhere"), ("seed: ${x}", "'x'")],
+)
+def test_a_bad_recipe_file_is_named(tmp_path, content, message):
+    (tmp_path / "bad.yaml").write_text(content)
+    with pytest.raises(VktrainError, match=f"bad.yaml.*{message}"):
+        load_config([str(tmp_path / "bad.yaml")])

@@ -1,0 +1,97 @@
+"""What vktrain needs to know about a kind of hardware."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vktrain.backend.formats import OpFormats
+from vktrain.backend.ops import Ops
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Bytes on this rank's device: the most that this process has held, and what it could still get."""
+
+    peak_bytes: int
+    free_bytes: int
+
+
+class Backend:
+    """Register a subclass under the entry point group `vktrain.backends`, and override what differs."""
+
+    name: str
+    device: torch.device = torch.device("cpu")
+    process_group: str = "gloo"
+    #: `backend=auto` takes the usable backend with the highest priority.
+    priority: int = 0
+    #: The real hardware that this class has run on. Subclasses do not inherit the claim.
+    tested_on: str | None = None
+    deterministic_by_default: bool = False
+    #: Whether torch's fused AdamW runs on the device and honours `grad_scale` and `found_inf`.
+    fused_optimizer: bool = False
+    #: The FLOPs of a run from which `compile=auto` compiles.
+    compile_pays_from_flops: float = 1e16
+
+    def why_unusable(self) -> str | None:
+        """What is missing on this machine and how to get it, or None."""
+        return None
+
+    def start(self, local_rank: int, deterministic: bool) -> None:
+        """Prepare this process, before any tensor is made. A backend with devices sets `self.device`."""
+        torch.use_deterministic_algorithms(deterministic)
+        # Filling every new tensor only helps programs that read memory before they write it.
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+
+    def ops(self) -> Ops:
+        return Ops()
+
+    def precisions(self) -> tuple[str, ...]:
+        """The precisions that work here, fastest first. `precision=auto` takes the first."""
+        return ("bf16", "fp16", "fp32")
+
+    def formats(self, op: str, dtype: torch.dtype) -> OpFormats | None:
+        """The formats of `op` on tensors of `dtype`, or None if it rounds only to that dtype."""
+        return None
+
+    def why_no_compiler(self) -> str | None:
+        """Why blocks cannot be compiled on this machine, or None."""
+        return f"the {self.name} backend has no compiler"
+
+    def compile(self, block: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        return torch.compile(block, dynamic=False)
+
+    @contextmanager
+    def full_precision(self) -> Iterator[None]:
+        """Within this, FP32 matmuls are really FP32. The shadow's reference runs here."""
+        before = torch.get_float32_matmul_precision()
+        torch.set_float32_matmul_precision("highest")
+        try:
+            yield
+        finally:
+            torch.set_float32_matmul_precision(before)
+
+    def stage(self, tensor: Tensor) -> Tensor:
+        """Ready a host tensor for a copy to the device that does not block. Runs in the prefetch thread."""
+        return tensor
+
+    def download(self, tensor: Tensor) -> Callable[[], Tensor]:
+        """Start a copy to the host. The function returned waits for it, and should wait for nothing else."""
+        return tensor.cpu
+
+    def synchronize(self) -> None:
+        """Wait until the device has finished all that was asked of it."""
+
+    def memory(self) -> Memory | None:
+        return None
+
+    def peak_flops(self, precision: str) -> float | None:
+        """The device's dense peak in FLOP/s, where its maker publishes one."""
+        return None
+
+    def provenance(self) -> dict[str, Any]:
+        """Chip, driver and library versions, for run.json."""
+        return {}

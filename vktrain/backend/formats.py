@@ -1,0 +1,29 @@
+"""Number formats, by which a backend says how much rounding its ops may show."""
+
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True)
+class NumberFormat:
+    """A binary floating-point format, laid out as in IEEE 754. `mantissa_bits` leaves out the leading 1."""
+
+    exponent_bits: int
+    mantissa_bits: int
+    subnormals: bool = True
+
+
+@dataclass(frozen=True)
+class OpFormats:
+    """What an op rounds its operands and results to, where that is narrower than the tensors' dtype."""
+
+    operands: NumberFormat
+    result: NumberFormat
+
+
+FP32 = NumberFormat(8, 23)
+BF16 = NumberFormat(8, 7)
+FP16 = NumberFormat(5, 10)
+
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}

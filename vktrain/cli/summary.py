@@ -1,0 +1,82 @@
+"""The closing summary: the verdict and what it rests on, and speed apart from that."""
+
+import shlex
+import shutil
+import sys
+import textwrap
+from pathlib import Path
+
+from vktrain.record.schema import Coverage, ShadowSummary, Summary
+
+_INDENT = 10
+
+
+def closing_summary(summary: Summary) -> str:
+    shadow = summary.shadow
+    lines = [("run", f"{summary.status} after {summary.steps:,} steps, in {summary.out}")]
+    if summary.fault:
+        lines.append(("", f"with the injected fault {summary.fault}"))
+    if summary.loss is not None:
+        unseen = "" if summary.eval_loss is None else f", {summary.eval_loss:.4f} on the evaluation windows"
+        lines.append(("loss", f"{summary.loss:.4f} at the last step{unseen} (nats per token)"))
+    lines += _verdict(shadow, Path(summary.out))
+    lines += [("checked" if i == 0 else "", _coverage(*item)) for i, item in enumerate(shadow.coverage.items())]
+    lines += _twin(shadow)
+    lines += [("note", note) for note in shadow.notes]
+    if summary.tokens_per_s:
+        layers = "compiled" if summary.compiled else "eager"
+        setup = f"{summary.backend} x {summary.world_size}, {summary.precision}, {layers}"
+        watching = f"; the shadow took {shadow.overhead:.1%} of the time, not counted here" if shadow.checks else ""
+        lines.append(("speed", f"{summary.tokens_per_s:,.0f} tokens/s ({setup}){watching}"))
+    return labelled(lines)
+
+
+def labelled(lines: list[tuple[str, str]]) -> str:
+    """Two columns. Logs and commands are never wrapped, so that they can be searched and copied."""
+    width = shutil.get_terminal_size((120, 24)).columns
+    return "\n".join(
+        textwrap.fill(
+            text,
+            width if sys.stdout.isatty() and "vktrain " not in text else sys.maxsize,
+            initial_indent=label.ljust(_INDENT),
+            subsequent_indent=" " * _INDENT,
+            break_long_words=False,
+            break_on_hyphens=False,
+        )
+        for label, text in lines
+    )
+
+
+def _verdict(shadow: ShadowSummary, out: Path) -> list[tuple[str, str]]:
+    if shadow.verdict == "unchecked":
+        return [("verdict", "unchecked: a falling loss proves nothing. Add shadow=step to check the hardware.")]
+    if not shadow.findings:
+        return [("verdict", f"{shadow.verdict.upper()}: {shadow.reason}.")]
+    cause, *rest = shadow.findings
+    lines = [("verdict", f"FAIL  step {cause.step}, rank {cause.rank}: {cause.message}")]
+    if cause.capsule:
+        lines.append(("", f"Reproduce: vktrain replay {shlex.quote(str(out / cause.capsule))}"))
+    return lines + [
+        ("" if i else "also", f"{f.check}, step {f.step}, rank {f.rank}: {f.message}") for i, f in enumerate(rest)
+    ]
+
+
+def _coverage(check: str, coverage: Coverage) -> str:
+    if not coverage.rounds:
+        return f"{check}: not run"
+    steps = f"{coverage.rounds} steps from {coverage.first_step} to {coverage.last_step}"
+    missed = f"all but {', '.join(coverage.unchecked)}" if coverage.unchecked else "everything"
+    return f"{check}: {missed}, at {steps if coverage.rounds > 1 else f'step {coverage.first_step}'}"
+
+
+def _twin(shadow: ShadowSummary) -> list[tuple[str, str]]:
+    twin = shadow.twin
+    if twin is None:
+        return []
+    pearson = "undefined" if shadow.pearson is None else f"{shadow.pearson:.6f}"
+    gaps = f"mean gap {twin.mean_gap:.2g}, largest {twin.max_gap:.2g}"
+    lines = [("twin", f"{twin.steps:,} steps in FP32: Pearson r {pearson}, {gaps}")]
+    if twin.difference is not None:
+        error = "" if twin.se is None else f" (paired standard error {twin.se:.2g})"
+        lines.append(("", f"evaluation loss minus the twin's: {twin.difference:+.2g}{error} on {twin.windows} windows"))
+    return [*lines, ("", "The twin shows what the errors add up to. It has no say in the verdict.")]

@@ -1,0 +1,1 @@
+"""Computes and applies a step across ranks."""

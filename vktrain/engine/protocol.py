@@ -1,0 +1,31 @@
+"""What the loop and its observers may ask of an engine."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Protocol
+
+from torch import Tensor
+
+from vktrain.data.layout import MicroBatch
+from vktrain.engine.optimizer import AdamW, Update
+from vktrain.model.decoder import Decoder
+
+
+class Engine(Protocol):
+    """Tensors are keyed by parameter name. Gradients carry the loss scale until the update."""
+
+    model: Decoder
+    optimizer: AdamW
+
+    def accumulate(self, micro_batches: Sequence[MicroBatch]) -> Tensor:
+        """Replace the gradients by those of all ranks' micro-batches, and return their loss."""
+
+    def update(self, loss: Tensor, lr: float) -> Update:
+        """Clip the gradients and apply them."""
+
+    def weights(self) -> dict[str, Tensor]: ...
+
+    def gradients(self) -> dict[str, Tensor]: ...
+
+    def watch_own_gradients(self, watcher: Callable[[str, Tensor], None]) -> AbstractContextManager[object]:
+        """Show `watcher` the gradient of each of this rank's backward passes, before any reduction."""

@@ -1,0 +1,28 @@
+"""Failures that the user can act on. The command line prints them without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class VktrainError(Exception):
+    """Says what happened, where, and what to do next."""
+
+
+class SharedError(VktrainError):
+    """Every rank raises this at the same point, so one of them reports it."""
+
+
+def describe(error: BaseException) -> str:
+    """Any exception as a message for the user."""
+    if isinstance(error, VktrainError):
+        return str(error)
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}."
+    return f"{type(error).__name__}: {error}"
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the closest known name, or else all of them."""
+    names = sorted(known)
+    close = difflib.get_close_matches(name.lower(), names, n=1, cutoff=0.7)
+    return f"Did you mean {close[0]}?" if close else f"Choose from: {', '.join(names)}."

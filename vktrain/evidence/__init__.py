@@ -1,0 +1,1 @@
+"""Statistics over what runs recorded. Nothing here imports torch."""

@@ -1,0 +1,1 @@
+"""Injected faults, as wrappers around ops, blocks and the engine. docs/faults.md lists them."""

@@ -1,0 +1,54 @@
+"""Faults in and around a block that no single op shows."""
+
+import itertools
+import random
+
+import torch
+from torch import Tensor, nn
+
+from vktrain.faults.ops import tamper
+from vktrain.model.blocks import Arithmetic, Weights
+from vktrain.model.decoder import Block
+
+
+def rope_bf16_angles(block: Block) -> None:
+    config = block.using.config
+
+    def replace_tables(module: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        x_BTC = inputs[0]
+        frequencies = config.rope_theta ** -(torch.arange(0, config.head_dim, 2) / config.head_dim)
+        angles_TD = torch.outer(torch.arange(x_BTC.shape[1]).bfloat16(), frequencies.bfloat16()).repeat(1, 2)
+        return x_BTC, angles_TD.cos().to(x_BTC), angles_TD.sin().to(x_BTC)
+
+    block.register_forward_pre_hook(replace_tables)
+
+
+def compiled_stale_grad(block: Block) -> None:
+    compiled = block.training_function
+    last = torch.zeros_like(block.get_parameter("ffn_norm"))
+
+    def half_stale(gradient: Tensor) -> Tensor:
+        half = len(gradient) // 2
+        mixed = torch.cat((gradient[:half], last[half:]))
+        last.copy_(gradient)
+        return mixed
+
+    def faulty(using: Arithmetic, weights: Weights, *inputs: Tensor) -> Tensor:
+        return compiled(using, {**weights, "ffn_norm": tamper(weights["ffn_norm"], half_stale)}, *inputs)
+
+    block.training_function = faulty
+
+
+def bit_flip(block: Block) -> None:
+    calls = itertools.count()
+
+    def flip(module: nn.Module, inputs: object, output: Tensor) -> None:
+        # The lowest exponent bit, which only halves or doubles the value. `data` hides it from autograd.
+        index = random.Random(next(calls)).randrange(output.numel())
+        output.data.view(-1).view(torch.int32)[index] ^= 1 << 23
+
+    block.register_forward_hook(flip)
+
+
+def untied_head(block: Block) -> None:
+    block.register_parameter("weight", nn.Parameter(block.get_parameter("weight").detach().clone()))

@@ -1,0 +1,61 @@
+"""The faults by name. Each is a model of a kind of bug that has trained silently somewhere."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from vktrain.backend import Ops
+from vktrain.faults import blocks, engine, ops
+from vktrain.faults.engine import FaultyEngine
+from vktrain.model.decoder import Block
+
+# What a run must have for a fault to change anything.
+Need = Literal["ranks", "rows", "passes", "masked tokens", "compile", "tied", "clip"]
+
+
+@dataclass(frozen=True)
+class Fault:
+    """Exactly one of `ops`, `block` and `engine` is set."""
+
+    ops: type[Ops] | None = None
+    block: Callable[[Block], None] | None = None
+    engine: type[FaultyEngine] | None = None
+    needs: tuple[Need, ...] = ()
+    #: The names of the blocks that it strikes start with this.
+    within: str = ""
+    #: Unless told where, it strikes only the first layer, on the last rank.
+    local: bool = False
+    #: It cannot be confined to a layer, a rank or later steps.
+    everywhere: bool = False
+
+
+FAULTS = {
+    "backward_shrink": Fault(ops.BackwardShrink),
+    "backward_clip": Fault(ops.BackwardClip),
+    "gradient_underflow": Fault(ops.GradientUnderflow),
+    "truncating_matmul": Fault(ops.TruncatingMatmul),
+    "narrow_accumulator": Fault(ops.NarrowAccumulator),
+    "attention_dq_zero": Fault(ops.AttentionDqZero),
+    "attention_stale_stats": Fault(ops.AttentionStaleStats),
+    "attention_strided_grad": Fault(ops.AttentionStridedGrad),
+    "attention_batch_only": Fault(ops.AttentionBatchOnly, needs=("rows",)),
+    "attention_not_causal": Fault(ops.AttentionNotCausal),
+    "attention_unscaled": Fault(ops.AttentionUnscaled),
+    "norm_backward": Fault(ops.NormBackward),
+    "logprob_first_weight": Fault(ops.LogprobFirstWeight, needs=("masked tokens",), within="head"),
+    "rope_bf16_angles": Fault(block=blocks.rope_bf16_angles, within="layers"),
+    "compiled_stale_grad": Fault(block=blocks.compiled_stale_grad, needs=("compile",), within="layers"),
+    "bit_flip": Fault(block=blocks.bit_flip, within="layers", local=True),
+    "untied_head": Fault(block=blocks.untied_head, needs=("tied",), within="head", everywhere=True),
+    "mean_of_means": Fault(engine=engine.MeanOfMeans, needs=("masked tokens", "passes")),
+    "stale_gradients": Fault(engine=engine.StaleGradients),
+    "labels_shifted_twice": Fault(engine=engine.LabelsShiftedTwice),
+    "divided_twice": Fault(engine=engine.DividedTwice, needs=("ranks",)),
+    "small_tensor_reduce": Fault(engine=engine.SmallTensorReduce, needs=("ranks",), everywhere=True),
+    "bf16_reduce": Fault(engine=engine.Bf16Reduce, needs=("ranks",), everywhere=True),
+    "unsynced_accumulation": Fault(engine=engine.UnsyncedAccumulation, needs=("ranks",)),
+    "clip_on_one_rank": Fault(engine=engine.ClipOnOneRank, needs=("ranks", "clip"), everywhere=True),
+    "bf16_masters": Fault(engine=engine.Bf16Masters),
+    "detached_optimizer": Fault(engine=engine.DetachedOptimizer),
+    "transposed_update": Fault(engine=engine.TransposedUpdate),
+}

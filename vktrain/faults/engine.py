@@ -1,0 +1,142 @@
+"""Faults in accumulation, reduction and the update, as wrappers around any engine."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from vktrain.data.layout import MicroBatch
+from vktrain.engine.optimizer import Update
+from vktrain.engine.protocol import Engine
+from vktrain.engine.world import World
+
+_SMALL_TENSOR = 4096
+
+
+class FaultyEngine:
+    """Passes everything through until it is `active`. A subclass overrides one of the underscored methods."""
+
+    def __init__(self, inner: Engine, world: World) -> None:
+        self.active = False
+        self.model, self.optimizer = inner.model, inner.optimizer
+        self._inner, self._world = inner, world
+
+    def accumulate(self, micro_batches: Sequence[MicroBatch]) -> Tensor:
+        return (self._accumulate if self.active else self._inner.accumulate)(micro_batches)
+
+    def update(self, loss: Tensor, lr: float) -> Update:
+        return (self._update if self.active else self._inner.update)(loss, lr)
+
+    def weights(self) -> dict[str, Tensor]:
+        return self._inner.weights()
+
+    def gradients(self) -> dict[str, Tensor]:
+        return self._inner.gradients()
+
+    def watch_own_gradients(self, watcher: Callable[[str, Tensor], None]) -> AbstractContextManager[object]:
+        return self._inner.watch_own_gradients(watcher)
+
+    def _accumulate(self, micro_batches: Sequence[MicroBatch]) -> Tensor:
+        return self._inner.accumulate(micro_batches)
+
+    def _update(self, loss: Tensor, lr: float) -> Update:
+        return self._inner.update(loss, lr)
+
+
+class MeanOfMeans(FaultyEngine):
+    def _accumulate(self, micro_batches: Sequence[MicroBatch]) -> Tensor:
+        count = len(micro_batches) * self._world.size
+        weights = [micro.weights_BT / (micro.weights_BT.sum().clamp(min=1e-30) * count) for micro in micro_batches]
+        return super()._accumulate(
+            [replace(micro, weights_BT=w) for micro, w in zip(micro_batches, weights, strict=True)]
+        )
+
+
+class LabelsShiftedTwice(FaultyEngine):
+    def _accumulate(self, micro_batches: Sequence[MicroBatch]) -> Tensor:
+        return super()._accumulate([replace(micro, targets_BT=micro.targets_BT.roll(-1, 1)) for micro in micro_batches])
+
+
+class StaleGradients(FaultyEngine):
+    def _accumulate(self, micro_batches: Sequence[MicroBatch]) -> Tensor:
+        stale = {name: gradient.nan_to_num(0, 0, 0) for name, gradient in self.gradients().items()}
+        loss = super()._accumulate(micro_batches)
+        for name, gradient in self.gradients().items():
+            gradient += stale[name]
+        return loss
+
+
+class FaultyReduction(FaultyEngine):
+    """Replaces each reduced gradient by what `_reduce` makes of it and of this rank's own."""
+
+    def _accumulate(self, micro_batches: Sequence[MicroBatch]) -> Tensor:
+        own = {name: torch.zeros_like(weight) for name, weight in self.weights().items()}
+
+        def add(name: str, gradient: Tensor) -> None:
+            own[name] += gradient
+
+        with self.watch_own_gradients(add):
+            loss = super()._accumulate(micro_batches)
+        for name, gradient in self.gradients().items():
+            gradient.copy_(self._reduce(own[name], gradient))
+        return loss
+
+    def _reduce(self, own: Tensor, summed: Tensor) -> Tensor:
+        raise NotImplementedError
+
+
+class DividedTwice(FaultyReduction):
+    def _reduce(self, own: Tensor, summed: Tensor) -> Tensor:
+        return summed / self._world.size
+
+
+class SmallTensorReduce(FaultyReduction):
+    def _reduce(self, own: Tensor, summed: Tensor) -> Tensor:
+        if own.numel() > _SMALL_TENSOR:
+            return summed
+        return self._world.sum(own * (self._world.rank < self._world.size - 1))
+
+
+class Bf16Reduce(FaultyReduction):
+    def _reduce(self, own: Tensor, summed: Tensor) -> Tensor:
+        return self._world.sum(own.bfloat16())
+
+
+class UnsyncedAccumulation(FaultyReduction):
+    def _reduce(self, own: Tensor, summed: Tensor) -> Tensor:
+        return own * self._world.size
+
+
+class ClipOnOneRank(FaultyEngine):
+    def _update(self, loss: Tensor, lr: float) -> Update:
+        if not self._world.leads:
+            self.optimizer.config = replace(self.optimizer.config, clip=None)
+        return super()._update(loss, lr)
+
+
+class Bf16Masters(FaultyEngine):
+    def _update(self, loss: Tensor, lr: float) -> Update:
+        update = super()._update(loss, lr)
+        for weight in self.weights().values():
+            weight.copy_(weight.bfloat16())
+        return update
+
+
+class DetachedOptimizer(FaultyEngine):
+    def _update(self, loss: Tensor, lr: float) -> Update:
+        detached = {name: weight.clone() for name, weight in self.weights().items() if name.endswith("_norm")}
+        update = super()._update(loss, lr)
+        for name, before in detached.items():
+            self.weights()[name].copy_(before)
+        return update
+
+
+class TransposedUpdate(FaultyEngine):
+    def _update(self, loss: Tensor, lr: float) -> Update:
+        weight = self.weights()["layers.0.down"]
+        before = weight.clone()
+        update = super()._update(loss, lr)
+        weight.copy_(before + (weight - before).T.reshape(weight.shape))
+        return update

@@ -1,0 +1,132 @@
+"""Puts `fault=NAME[:layer=N][:rank=N][:step=N]` into a run."""
+
+import copy
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from vktrain.backend import Ops
+from vktrain.config import Config, key_values
+from vktrain.data.layout import Layout
+from vktrain.data.sampler import Batch
+from vktrain.engine.protocol import Engine
+from vktrain.engine.world import World
+from vktrain.errors import VktrainError, suggest
+from vktrain.faults.catalogue import FAULTS, Need
+from vktrain.faults.engine import FaultyEngine
+from vktrain.model.decoder import Block
+from vktrain.train.loop import Observer, Step
+from vktrain.typed import Count, Whole, build
+
+
+@dataclass(frozen=True)
+class Placement:
+    layer: Whole | None = None
+    rank: Whole | None = None
+    #: The first step that the fault is in.
+    step: Count = 1
+
+
+class Injection(Observer):
+    """As an observer it starts a late fault, so it must come before any that records."""
+
+    def __init__(self, text: str) -> None:
+        self.name, *options = text.split(":")
+        if self.name not in FAULTS:
+            raise VktrainError(f"there is no fault={self.name}. {suggest(self.name, FAULTS)}")
+        self._fault, self._place = FAULTS[self.name], build(Placement, key_values(options), "fault")
+        if self._fault.everywhere and options:
+            raise VktrainError(f"fault={self.name} cannot be confined to a layer, a rank or later steps.")
+        if self._place.layer is not None and (self._fault.engine or self._fault.within == "head"):
+            raise VktrainError(f"fault={self.name} does not sit in a layer.")
+        self._waiting: list[Callable[[], None]] = []
+
+    def adapt(self, config: Config) -> Config:
+        """Gives the fault what it needs, where the config leaves that open."""
+        if "compile" in self._fault.needs and config.compile == "auto":
+            config = replace(config, compile=True)
+        if "passes" in self._fault.needs and config.micro_batch_size is None:
+            config = replace(config, micro_batch_size=max(1, config.batch_size // 2))
+        return config
+
+    def require_effect(self, config: Config, layout: Layout) -> None:
+        """A run that passed because its fault did nothing would look like a miss."""
+        needs: dict[Need, tuple[bool, str]] = {
+            "ranks": (layout.ranks > 1, "two or more ranks: launch it with torchrun"),
+            "rows": (layout.rows > 1, "two or more windows in a forward pass"),
+            "passes": (layout.passes * layout.ranks > 1, "two or more forward passes: lower micro_batch_size"),
+            "masked tokens": (config.batch_size > 1 and config.seq_len > 3, "a larger batch"),
+            "compile": (config.compile is True, "compile=true"),
+            "tied": (config.model.tied, "model.tied=true"),
+            "clip": (config.optimizer.clip is not None, "optimizer.clip"),
+        }
+        place = self._place
+        for met, what in (
+            *(needs[need] for need in self._fault.needs),
+            ((place.layer or 0) < config.model.layers, f"a layer below {config.model.layers}"),
+            ((place.rank or 0) < layout.ranks, f"a rank below {layout.ranks}"),
+            (place.step <= config.steps, f"a step up to {config.steps}"),
+        ):
+            if not met:
+                raise VktrainError(f"fault={config.fault} would change nothing. It needs {what}.")
+
+    def into_blocks(self, blocks: Mapping[str, Block], world: World) -> None:
+        layer = 0 if self._place.layer is None and self._fault.local else self._place.layer
+        for name, block in blocks.items():
+            if layer is None or name == f"layers.{layer}":
+                self._when_due(functools.partial(self.strike, name, block), world)
+
+    def into_engine(self, engine: Engine, world: World) -> Engine:
+        if self._fault.engine is None:
+            return engine
+        faulty: FaultyEngine = self._fault.engine(engine, world)
+        self._when_due(lambda: setattr(faulty, "active", True), world)
+        return faulty
+
+    def into_batches(self, batches: Callable[[int], Batch]) -> Callable[[int], Batch]:
+        """Masking is not the fault: the shadow sees it too. It is what lets some faults show."""
+        if "masked tokens" not in self._fault.needs:
+            return batches
+
+        def masked(step: int) -> Batch:
+            batch = batches(step)
+            rows, length = batch.weights_BT.shape
+            lengths_B = np.linspace(length - 1, length // 2, rows).astype(int)
+            return replace(batch, weights_BT=batch.weights_BT * (np.arange(length) < lengths_B[:, None]))
+
+        return masked
+
+    def strike(self, name: str, block: Block) -> None:
+        """Makes one block faulty now, if the fault applies to its kind."""
+        if name.startswith(self._fault.within):
+            block.using = replace(block.using, ops=self.faulty_ops(block.using.ops))
+            if self._fault.block:
+                self._fault.block(block)
+
+    def faulty_ops(self, ops: Ops) -> Ops:
+        if self._fault.ops is None:
+            return ops
+        faulty = copy.copy(ops)
+        faulty.__class__ = _mixed(self._fault.ops, type(ops))  # type: ignore[arg-type]
+        return faulty
+
+    def before_step(self, step: Step) -> None:
+        while self._waiting and step.number >= self._place.step:
+            self._waiting.pop()()
+
+    def _when_due(self, action: Callable[[], None], world: World) -> None:
+        rank = world.size - 1 if self._place.rank is None and self._fault.local else self._place.rank
+        if rank not in (None, world.rank):
+            return
+        if self._place.step == 1:
+            action()
+        else:
+            self._waiting.append(action)
+
+
+@functools.cache
+def _mixed(fault: type[Ops], healthy: type[Ops]) -> type[Ops]:
+    """One class for all blocks, so that they can share compiled code."""
+    return type(fault.__name__, (fault, healthy), {})

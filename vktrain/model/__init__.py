@@ -1,0 +1,1 @@
+"""One decoder for Llama and Qwen3, written against `Ops`."""

@@ -1,0 +1,65 @@
+"""The decoder's three kinds of block, each a pure function of its weights and inputs.
+
+Weights and the residual stream are FP32. Matmuls, and the ops between them, run in `dtype`.
+Shapes: B batch, T time, C width, H query heads, K key-value heads, D head size, F feed-forward width.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from vktrain.backend import Ops
+from vktrain.config import ModelConfig
+
+Weights = Mapping[str, Tensor]
+BlockFunction = Callable[..., Tensor]
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    """What a block computes with."""
+
+    ops: Ops
+    config: ModelConfig
+    dtype: torch.dtype
+
+
+def embedding(using: Arithmetic, weights: Weights, ids_BT: Tensor) -> Tensor:
+    return using.ops.embedding(ids_BT, weights["weight"])
+
+
+def layer(using: Arithmetic, weights: Weights, x_BTC: Tensor, cos_TD: Tensor, sin_TD: Tensor) -> Tensor:
+    ops, config, dtype = using.ops, using.config, using.dtype
+
+    h_BTC = ops.rms_norm(x_BTC, weights["attention_norm"], config.norm_eps).to(dtype)
+    qkv = ops.linear(h_BTC, weights["qkv"].to(dtype)).unflatten(-1, (-1, config.head_dim))
+    heads = (config.heads, config.kv_heads, config.kv_heads)
+    q_BHTD, k_BKTD, v_BKTD = (part.transpose(1, 2) for part in qkv.split(heads, dim=2))
+    if config.qk_norm:
+        q_BHTD = ops.rms_norm(q_BHTD, weights["q_norm"].to(dtype), config.norm_eps)
+        k_BKTD = ops.rms_norm(k_BKTD, weights["k_norm"].to(dtype), config.norm_eps)
+    cos_TD, sin_TD = cos_TD.to(dtype), sin_TD.to(dtype)
+    q_BHTD, k_BKTD = ops.rope(q_BHTD, cos_TD, sin_TD), ops.rope(k_BKTD, cos_TD, sin_TD)
+    mixed_BHTD = ops.attention(q_BHTD, k_BKTD, v_BKTD)
+    x_BTC = x_BTC + ops.linear(mixed_BHTD.transpose(1, 2).flatten(2), weights["out"].to(dtype))
+
+    h_BTC = ops.rms_norm(x_BTC, weights["ffn_norm"], config.norm_eps).to(dtype)
+    gate_BTF, up_BTF = ops.linear(h_BTC, weights["gate_up"].to(dtype)).chunk(2, dim=-1)
+    return x_BTC + ops.linear(ops.swiglu(gate_BTF, up_BTF), weights["down"].to(dtype))
+
+
+def head(using: Arithmetic, weights: Weights, x_BTC: Tensor, targets_BT: Tensor | None = None) -> Tensor:
+    """Each target's log-probability, or the logits if there are no targets."""
+    h_BTC = using.ops.rms_norm(x_BTC, weights["norm"], using.config.norm_eps).to(using.dtype)
+    weight_VC = weights["weight"].to(using.dtype)
+    if targets_BT is None:
+        return using.ops.linear(h_BTC, weight_VC)
+    return using.ops.linear_logprobs(h_BTC, weight_VC, targets_BT)
+
+
+def function_of(block: str) -> BlockFunction:
+    """The function of the block named `embedding`, `layers.N` or `head`."""
+    functions: dict[str, BlockFunction] = {"embedding": embedding, "layers": layer, "head": head}
+    return functions[block.partition(".")[0]]

@@ -1,0 +1,128 @@
+"""Settles what a config leaves on `auto`, and whether it may continue a stored run. It allocates nothing."""
+
+import os
+import platform
+from dataclasses import dataclass, replace
+from importlib import metadata
+from typing import Any, cast
+
+import vktrain
+from vktrain.backend import Backend
+from vktrain.backend.discovery import load_backend
+from vktrain.config import Config, Precision, flatten
+from vktrain.data.tokenizer import ByteTokenizer
+from vktrain.errors import VktrainError
+from vktrain.faults.injection import Injection
+from vktrain.model.shapes import flops_per_token, parameter_count
+
+# A run with other values for these would be another run.
+_MATHEMATICS = ("seed", "steps", "seq_len", "batch_size", "precision", "fault", "model.", "optimizer.")
+# Variables that choose kernels or precision. Those that name hosts, paths or credentials are left out.
+_FLAG_PREFIXES = (
+    "ATEN_",
+    "CUBLAS_",
+    "CUDA_LAUNCH",
+    "DNNL_",
+    "MKL_",
+    "NVIDIA_TF32",
+    "OMP_",
+    "ONEDNN_",
+    "TORCH_",
+    "TORCHINDUCTOR_",
+)
+_PRIVATE_WORDS = ("KEY", "TOKEN", "SECRET", "PASS", "HOST", "ADDR", "/")
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`config` has `backend`, `precision`, `compile` and `deterministic` resolved."""
+
+    config: Config
+    backend: Backend
+    #: Why the layers run eagerly; None if they are compiled.
+    eager_because: str | None
+
+    @property
+    def precision(self) -> Precision:
+        return cast(Precision, self.config.precision)
+
+    @property
+    def parameters(self) -> int:
+        return parameter_count(self.config.model)
+
+
+def make_plan(config: Config, stored: Config | None = None) -> Plan:
+    """`stored` is the config of the run that is being resumed, whose choices `auto` then keeps."""
+    if config.model.vocab_size < ByteTokenizer.vocab_size:
+        raise VktrainError(f"model.vocab_size must be at least the tokenizer's {ByteTokenizer.vocab_size}.")
+    if config.fault:
+        config = Injection(config.fault).adapt(config)
+    backend = load_backend(config.backend)
+    precision = config.precision
+    if precision == "auto":
+        precision = stored.precision if stored else cast(Precision, backend.precisions()[0])
+    if precision not in backend.precisions():
+        raise VktrainError(
+            f"backend={backend.name} has no {precision}. Choose from: {', '.join(backend.precisions())}."
+        )
+    eager_because = _eager_because(config, backend, stored)
+    deterministic = backend.deterministic_by_default if config.deterministic == "auto" else config.deterministic
+    resolved = replace(
+        config, backend=backend.name, precision=precision, compile=not eager_because, deterministic=deterministic
+    )
+    if stored:
+        _require_same_run(resolved, stored)
+    return Plan(resolved, backend, eager_because)
+
+
+def changes(config: Config, stored: Config) -> dict[str, Any]:
+    """The keys that differ, with their new values."""
+    before = flatten(stored)
+    return {key: value for key, value in flatten(config).items() if value != before[key]}
+
+
+def provenance(backend: Backend) -> dict[str, str]:
+    flags = {
+        f"env.{name}": value
+        for name, value in sorted(os.environ.items())
+        if name.startswith(_FLAG_PREFIXES) and not any(word in name + value for word in _PRIVATE_WORDS)
+    }
+    facts = {
+        "vktrain": vktrain.__version__,
+        "python": platform.python_version(),
+        "system": f"{platform.system()} {platform.machine()}",
+        **{library: metadata.version(library) for library in ("torch", "numpy")},
+        "backend": f"{backend.name} ({type(backend).__module__}.{type(backend).__qualname__})",
+        **backend.provenance(),
+        **flags,
+    }
+    return {name: str(value) for name, value in facts.items()}
+
+
+def _eager_because(config: Config, backend: Backend, stored: Config | None) -> str | None:
+    if config.compile is False:
+        return "compile=false"
+    missing = backend.why_no_compiler()
+    if missing and config.compile is True:
+        raise VktrainError(f"compile=true, but {missing}.")
+    if missing or config.compile is True:
+        return missing
+    if stored:
+        return None if stored.compile else "the run began that way"
+    flops = flops_per_token(config.model, config.seq_len) * config.tokens_per_step * config.steps
+    return None if flops >= backend.compile_pays_from_flops else "the run is too short to repay compiling"
+
+
+def _require_same_run(config: Config, stored: Config) -> None:
+    before, now = flatten(stored), changes(config, stored)
+    refused = [key for key in now if key.startswith(_MATHEMATICS)]
+    # A shadow can be turned on later, but not off, which would lose its verdict. A twin cannot catch up.
+    if "shadow.mode" in now and (stored.shadow.mode, config.shadow.mode) != ("off", "step"):
+        refused.append("shadow.mode")
+    if "shadow.twin_steps" in now and config.shadow.mode == "twin":
+        refused.append("shadow.twin_steps")
+    if refused:
+        listing = ", ".join(f"{key}={before[key]} (not {now[key]})" for key in refused)
+        raise VktrainError(
+            f"{config.out} holds a run with {listing}.\nResume with those settings, or name another out."
+        )

@@ -1,0 +1,1 @@
+"""The formats that vktrain stores, written and read in one place. Nothing here imports torch."""

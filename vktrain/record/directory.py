@@ -1,0 +1,108 @@
+"""A run directory: the whole truth about a run, which one process at a time may write."""
+
+import itertools
+import json
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import filelock
+import numpy as np
+import safetensors.numpy
+
+from vktrain.errors import VktrainError
+from vktrain.record.files import read_json, to_json, write_atomically, write_json
+from vktrain.record.schema import Evaluation, RunRecord, Summary
+from vktrain.typed import build
+
+FORMAT = 1
+METRICS = "metrics.jsonl"
+SHADOW = "shadow.jsonl"
+
+
+class RunDirectory:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.checkpoints = path / "checkpoints"
+        self.capsules = path / "capsules"
+        self._lock = filelock.FileLock(path / ".lock", thread_local=False)
+
+    @staticmethod
+    def new_path() -> Path:
+        """Makes a folder under runs/ that no other launch gets, even in the same second."""
+        stamp = time.strftime("%Y%m%d-%H%M%S")
+        for attempt in itertools.count(1):
+            path = Path("runs", stamp if attempt == 1 else f"{stamp}-{attempt}")
+            try:
+                path.mkdir(parents=True)
+            except FileExistsError:
+                continue
+            break
+        return path
+
+    def claim(self) -> None:
+        """Become the only writer. A folder that holds anything but a run is left alone."""
+        if self.path.exists() and not self.has_run():
+            if not self.path.is_dir():
+                raise VktrainError(f"out={self.path} is a file. Name a new or empty folder.")
+            if any(not entry.name.startswith(".") for entry in self.path.iterdir()):
+                raise VktrainError(f"out={self.path} holds files, but no run. Name a new or empty folder.")
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            self._lock.acquire(blocking=False)
+        except filelock.Timeout:
+            raise VktrainError(f"another run is writing to {self.path}. Stop it, or name another out.") from None
+
+    def release(self) -> None:
+        self._lock.release()
+
+    def has_run(self) -> bool:
+        return (self.path / "run.json").exists()
+
+    def read_run(self) -> RunRecord:
+        path = self.path / "run.json"
+        content = read_json(path, FORMAT)
+        try:
+            return build(RunRecord, content)
+        except VktrainError as error:
+            raise VktrainError(f"{path} does not describe a run that can be resumed: {error}") from None
+
+    def write_run(self, record: Any) -> None:
+        write_json(self.path / "run.json", FORMAT, record)
+
+    def write_summary(self, summary: Summary) -> None:
+        write_json(self.path / "summary.json", FORMAT, summary)
+
+    def write_evaluation(self, evaluation: Evaluation) -> None:
+        write_json(self.path / "eval.json", FORMAT, evaluation)
+
+    def write_eval_windows(self, windows_NW: np.ndarray) -> None:
+        content = safetensors.numpy.save({"windows": windows_NW.astype(np.int32)})
+        write_atomically(self.path / "eval_windows.safetensors", content)
+
+    def append(self, log: str, rows: Iterable[Any]) -> None:
+        with (self.path / log).open("a", encoding="utf-8") as file:
+            file.writelines(to_json(row) + "\n" for row in rows)
+
+    def rewind(self, step: int) -> None:
+        """Drop what was recorded after `step`: those steps are about to be trained again."""
+        for name in ("summary.json", "eval.json"):
+            (self.path / name).unlink(missing_ok=True)
+        for path in (self.path / METRICS, self.path / SHADOW):
+            if path.exists():
+                _truncate(path, step)
+
+
+def _truncate(path: Path, step: int) -> None:
+    with path.open("r+b") as file:
+        kept = 0
+        for number, line in enumerate(file, 1):
+            try:
+                # A kill can leave the last line unfinished.
+                if not line.endswith(b"\n") or json.loads(line)["step"] > step:
+                    break
+            except (ValueError, KeyError, TypeError):
+                raise VktrainError(f"{path}, line {number} is damaged. Mend or delete that line.") from None
+            kept += len(line)
+        file.truncate(kept)

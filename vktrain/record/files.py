@@ -1,0 +1,77 @@
+"""Strict JSON, atomic writes, checksums and format versions: what every stored file is made of."""
+
+import dataclasses
+import hashlib
+import json
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+from vktrain.errors import VktrainError
+
+
+class NewerFormatError(VktrainError):
+    """The file may be whole, but a later vktrain wrote it."""
+
+
+def plain(value: Any) -> Any:
+    """`value` as JSON can hold it. JSON has no NaN or infinity, so those become null."""
+    if dataclasses.is_dataclass(value):
+        value = vars(value)
+    if isinstance(value, dict):
+        return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def to_json(value: Any, indent: int | None = None) -> str:
+    return json.dumps(plain(value), indent=indent)
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """A reader sees the old file or the new one, never a part."""
+    partial = path.with_name(f".{path.name}.partial")
+    with partial.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+    partial.replace(path)
+
+
+def write_json(path: Path, version: int, content: Any) -> None:
+    write_atomically(path, (to_json({"format": version} | plain(content), indent=1) + "\n").encode())
+
+
+def read_json(path: Path, version: int) -> dict[str, Any]:
+    """The file's object without its `format`, which must be no newer than `version`."""
+    try:
+        content = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        raise VktrainError(f"{path} is missing.") from None
+    except ValueError as error:
+        raise VktrainError(f"{path} is damaged: {error}.") from None
+    return without_format(content, version, path)
+
+
+def without_format(content: Any, version: int, path: Path) -> dict[str, Any]:
+    if not isinstance(content, dict) or not isinstance(content.get("format"), int):
+        raise VktrainError(f"{path} is damaged, or not vktrain's: it names no format.")
+    if content["format"] > version:
+        raise NewerFormatError(
+            f"{path} has format {content['format']}, and this vktrain reads up to {version}. Upgrade vktrain."
+        )
+    return {key: value for key, value in content.items() if key != "format"}
+
+
+def file_sha256(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while chunk := file.read(1 << 20):
+            digest.update(chunk)
+    return digest.hexdigest()
+
+
+def json_sha256(value: Any) -> str:
+    return hashlib.sha256(json.dumps(plain(value), sort_keys=True).encode()).hexdigest()

@@ -1,0 +1,143 @@
+"""Runs a capsule's call again on any backend, and judges it as the shadow would."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+import torch
+from torch import nn
+
+from vktrain.backend import Backend
+from vktrain.backend.discovery import load_backend
+from vktrain.backend.formats import DTYPES
+from vktrain.errors import VktrainError
+from vktrain.faults.injection import Injection
+from vktrain.model.blocks import Arithmetic, function_of
+from vktrain.model.decoder import Block, rope_tables
+from vktrain.plan import provenance
+from vktrain.record.schema import Verdict
+from vktrain.shadow import wording
+from vktrain.shadow.call import Call, Function, Results, Tensors, replay
+from vktrain.shadow.capsule import Capsule, Origin, load_capsule, save_capsule, synthetic_call
+from vktrain.shadow.contract import Contract, load_contract
+from vktrain.shadow.figures import Observation
+from vktrain.shadow.subject import Subject, judge
+
+
+@dataclass(frozen=True)
+class ReplayConfig:
+    """Left out, these are the run's. Naming a backend also leaves out the run's injected fault."""
+
+    backend: str | None = None
+    fault: str | None = None
+    compile: Literal["auto"] | bool = "auto"
+
+
+@dataclass(frozen=True)
+class Replayed:
+    verdict: Verdict
+    messages: tuple[str, ...]
+    backend: str
+    fault: str | None
+    #: Whether this replay gave exactly the results in the capsule. None for new random inputs.
+    same_bits: bool | None
+    origin: Origin
+    notice: str
+    observations: tuple[Observation, ...]
+    contract_sha256: str
+    synthetic: str | None = None
+
+
+def replay_capsule(path: Path, config: ReplayConfig, synthetic: Path | None = None) -> Replayed:
+    """With `synthetic`, replays random inputs of the same shapes, and saves that call there."""
+    capsule, contract = load_capsule(path), load_contract()
+    if synthetic and synthetic.exists() and (synthetic.is_file() or any(synthetic.iterdir())):
+        raise VktrainError(f"{synthetic} exists. Name a new folder for the synthetic capsule.")
+    fault = config.fault or (None if config.backend else capsule.origin.fault)
+    backend = _start(config.backend, capsule.origin)
+    subject, call = capsule.judged.subject, capsule.judged.call
+    if config.compile != "auto":
+        subject = replace(subject, compiled=config.compile)
+    if synthetic:
+        call = synthetic_call(subject, call)
+
+    got = replay(_candidate(subject, call, backend, Injection(fault) if fault else None), call, backend.device)
+    with backend.full_precision():
+        judged = judge(subject, replace(call, outputs=got.outputs, gradients=got.gradients), backend.formats)
+    observations = judged.observations()
+    verdict, messages = _verdict(observations, contract)
+    if synthetic:
+        origin = Origin(0, 0, " ".join(messages), backend.name, fault, provenance(backend), synthetic=True)
+        capsule = Capsule(origin, judged)
+        save_capsule(synthetic.resolve(), capsule)
+    return Replayed(
+        verdict=verdict,
+        messages=tuple(messages),
+        backend=backend.name,
+        fault=fault,
+        same_bits=None if synthetic else _same_bits(got, call.results()),
+        origin=capsule.origin,
+        notice=capsule.notice,
+        observations=tuple(observations),
+        contract_sha256=contract.sha256,
+        synthetic=str(synthetic) if synthetic else None,
+    )
+
+
+def _start(name: str | None, origin: Origin) -> Backend:
+    try:
+        backend = load_backend(name or origin.backend)
+    except VktrainError as error:
+        hint = "" if name else "\nThe capsule was recorded there. Add backend=NAME to replay it on another."
+        raise VktrainError(f"{error}{hint}") from None
+    backend.start(0, backend.deterministic_by_default)
+    return backend
+
+
+def _candidate(subject: Subject, call: Call, backend: Backend, injection: Injection | None) -> Function:
+    if subject.op:
+        return subject.function(injection.faulty_ops(backend.ops()) if injection else backend.ops())
+    weights, _ = subject.split(call.inputs)
+    using = Arithmetic(backend.ops(), subject.model, DTYPES[subject.precision])
+    block = Block(
+        function_of(subject.where), using, {name: nn.Parameter(w.to(backend.device)) for name, w in weights.items()}
+    )
+    if subject.compiled:
+        if missing := backend.why_no_compiler():
+            raise VktrainError(f"this block was compiled, but {missing}. Add compile=false to replay it eagerly.")
+        block.training_function = backend.compile(block.eager)
+    if injection:
+        injection.strike(subject.where, block)
+
+    def function(inputs: Tensors) -> Tensors:
+        if "cos" in inputs:
+            # The tables are this installation's work, like the rest of the block.
+            cos, sin = (table.to(backend.device) for table in rope_tables(subject.model, len(inputs["cos"])))
+            inputs = inputs | {"cos": cos, "sin": sin}
+        weights, arguments = subject.split(inputs)
+        return {"out": torch.func.functional_call(block, weights, tuple(arguments))}
+
+    return function
+
+
+def _verdict(observations: list[Observation], contract: Contract) -> tuple[Verdict, list[str]]:
+    """A replay has one call and no history, so a limit that is exceeded decides."""
+    failures = [
+        wording.failure(seen, max(scores, key=scores.__getitem__), contract.control_error(seen))
+        for seen in observations
+        if contract.exceeded_by(seen) and (scores := contract.scores(seen))
+    ]
+    if failures:
+        return "fail", failures
+    if any(seen.figures.standing == "unjudged" for seen in observations):
+        return "inconclusive", ["the control is NaN or infinite on these inputs, so there is nothing to compare with."]
+    return "pass", ["no error stands out from rounding."]
+
+
+def _same_bits(first: Results, second: Results) -> bool:
+    pairs = [
+        (a[name], b[name])
+        for a, b in ((first.outputs, second.outputs), (first.gradients, second.gradients))
+        for name in a
+    ]
+    return all(a.shape == b.shape and torch.allclose(a.to(b.dtype), b, 0, 0, equal_nan=True) for a, b in pairs)

@@ -1,0 +1,86 @@
+"""A recorded call, and its replay. Ops, blocks and other people's modules are all checked as these."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+Tensors = dict[str, Tensor]
+Function = Callable[[Tensors], Mapping[str, Tensor]]
+
+HOST = torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class Call:
+    """Host copies of what went into a call and came out of it, laid out in memory as the originals were."""
+
+    inputs: Tensors
+    #: The inputs that take a gradient. Weights are inputs too.
+    differentiable: tuple[str, ...]
+    outputs: Tensors = field(default_factory=dict)
+    output_gradients: Tensors = field(default_factory=dict)
+    gradients: Tensors = field(default_factory=dict)
+
+    def results(self) -> "Results":
+        """What the call computed. If gradients came in and an input got none, its gradient was zero."""
+        wanted = self.differentiable if self.output_gradients else ()
+        zeros = {name: torch.zeros_like(self.inputs[name]) for name in wanted if name not in self.gradients}
+        return Results(self.outputs, self.gradients | zeros)
+
+
+@dataclass(frozen=True)
+class Results:
+    outputs: Tensors
+    gradients: Tensors
+
+
+def replay(function: Function, call: Call, device: torch.device = HOST, dtype: torch.dtype | None = None) -> Results:
+    """Runs `function` forward and backward on the call's inputs, widened to `dtype` if one is given."""
+
+    def place(tensor: Tensor) -> Tensor:
+        widen = dtype is not None and tensor.is_floating_point()
+        return tensor.to(device, dtype, copy=True) if widen else copy_as_laid_out(tensor, device)
+
+    inputs = {name: place(tensor).requires_grad_(name in call.differentiable) for name, tensor in call.inputs.items()}
+    with torch.enable_grad():
+        outputs = dict(function(inputs))
+    fed = [name for name in call.output_gradients if outputs[name].requires_grad]
+    found: Sequence[Tensor | None] = [None] * len(call.differentiable)
+    if fed and call.differentiable:
+        found = torch.autograd.grad(
+            [outputs[name] for name in fed],
+            [inputs[name] for name in call.differentiable],
+            [place(call.output_gradients[name]) for name in fed],
+            allow_unused=True,
+        )
+    gradients = {
+        name: torch.zeros_like(inputs[name], device=HOST) if gradient is None else gradient.cpu()
+        for name, gradient in zip(call.differentiable, found, strict=True)
+        if call.output_gradients
+    }
+    return Results({name: output.detach().cpu() for name, output in outputs.items()}, gradients)
+
+
+def reference_dtype(candidate: torch.dtype, device: torch.device = HOST) -> torch.dtype:
+    """FP32 is judged against FP64, but only on the host: some devices quietly compute FP64 in FP32."""
+    return torch.float64 if candidate.itemsize >= 4 and device.type == "cpu" else torch.float32
+
+
+def copy_as_laid_out(tensor: Tensor, device: torch.device = HOST) -> Tensor:
+    """A copy with the same strides and offset, since some kernels are wrong only for some layouts."""
+    return lay_out(tensor.detach(), tensor.stride(), int(tensor.storage_offset()), device)
+
+
+def lay_out(values: Tensor, strides: Sequence[int], offset: int, device: torch.device = HOST) -> Tensor:
+    # Only the offset's alignment can matter, and a view deep into a large buffer should not copy the buffer.
+    offset = offset and (offset % 4096 or 4096)
+    span = 1 + sum((size - 1) * stride for size, stride in zip(values.shape, strides, strict=True))
+    dense = offset == 0 and span == values.numel() and 0 not in strides
+    storage = (torch.empty if dense else torch.zeros)(offset + max(span, 0), dtype=values.dtype, device=device)
+    copy = storage.as_strided(values.shape, strides, offset)
+    # A broadcast dimension has one element in memory.
+    unique = tuple(slice(1) if stride == 0 else slice(None) for stride in strides)
+    copy[unique].copy_(values[unique])
+    return copy

@@ -1,0 +1,52 @@
+"""`step`: the loss, and each gradient that the optimizer is about to consume."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from vktrain.backend.formats import DTYPES
+from vktrain.model.blocks import Arithmetic
+from vktrain.shadow.call import reference_dtype
+from vktrain.shadow.checks.base import Check, place_of
+from vktrain.shadow.figures import Observation, measure
+from vktrain.shadow.reference import ReferenceOps
+from vktrain.shadow.setting import Setting
+from vktrain.shadow.whole import WholeStep, chunks_of, weighted_sum
+from vktrain.train.loop import Step
+
+
+class StepCheck(Check):
+    name = "step"
+    share = 0.3
+
+    def __init__(self, setting: Setting) -> None:
+        super().__init__(setting)
+        self.parts = ["model"]
+
+    def before_update(self, step: Step, parts: Sequence[str], loss: Tensor) -> list[Observation]:
+        setting = self.setting
+        engine, world, model, device = setting.engine, setting.world, setting.config.model, setting.device
+        dtype, scale, paged = DTYPES[setting.precision], engine.optimizer.loss_scale.item(), setting.paged()
+        chunks = chunks_of(step.batch, setting.rows, world, device)
+        reference, control = (
+            WholeStep(using, engine.weights(), device, paged)
+            for using in (
+                Arithmetic(ReferenceOps(), model, reference_dtype(dtype, device)),
+                Arithmetic(ReferenceOps(setting.backend.formats), model, dtype),
+            )
+        )
+        consumed, observations = engine.gradients(), []
+        with setting.backend.full_precision():
+            pairs = zip(reference.gradients(chunks, scale), control.gradients(chunks, scale), strict=True)
+            for (name, right), (_, rounded) in pairs:
+                figures = measure(consumed[name].cpu(), world.sum(right.cpu()), world.sum(rounded.cpu()))
+                observations.append(Observation(self.name, None, "backward", *place_of(name), figures))
+
+        # Errors of either sign cancel in a loss, by an amount that is luck. So the control's error is taken
+        # as that of a typical token.
+        true_loss = -weighted_sum(reference.logprobs, chunks, world)
+        misses = [(a - b).abs() for a, b in zip(control.logprobs, reference.logprobs, strict=True)]
+        right = torch.tensor(true_loss, dtype=torch.float64)
+        figures = measure(loss.cpu(), right, (right + weighted_sum(misses, chunks, world)).float())
+        return [Observation(self.name, None, "forward", "model", "loss", figures), *observations]

@@ -1,0 +1,68 @@
+"""`update`: clipping and AdamW, replayed from the same state."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from vktrain.engine.optimizer import Update
+from vktrain.shadow.adamw import AdamStep, clip_factor
+from vktrain.shadow.call import HOST
+from vktrain.shadow.checks.base import Check, place_of, within
+from vktrain.shadow.figures import Observation, measure
+from vktrain.shadow.setting import Setting
+from vktrain.train.loop import Step
+
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+class UpdateCheck(Check):
+    name = "update"
+    share = 0.08
+
+    def __init__(self, setting: Setting) -> None:
+        super().__init__(setting)
+        self._before: dict[str, tuple[AdamStep, list[Tensor]]] = {}
+        self._grad_norm = self._loss_scale = 1.0
+
+    def before_update(self, step: Step, parts: Sequence[str], loss: Tensor) -> list[Observation]:
+        setting = self.setting
+        optimizer, gradients = setting.engine.optimizer, setting.engine.gradients()
+        self._loss_scale = optimizer.loss_scale.item()
+        norms = (torch.linalg.vector_norm(g.cpu(), dtype=torch.float64).item() for g in gradients.values())
+        self._grad_norm = math.hypot(*norms) / self._loss_scale
+        for name, weight in within(parts, setting.engine.weights()).items():
+            state = optimizer.state_of(name)
+            # Only FP16 skips updates. Otherwise the count is known, and a wrong one is caught.
+            count = state["step"].item() + 1 if setting.precision == "fp16" else step.number
+            tensors = [t.to(HOST, copy=True) for t in (weight, gradients[name], *(state[key] for key in _MOMENTS))]
+            self._before[name] = AdamStep.of(setting.config.optimizer, count, step.lr, weight), tensors
+        return []
+
+    def after_step(self, step: Step, parts: Sequence[str], update: Update) -> list[Observation]:
+        if update.halted:
+            return []
+        engine = self.setting.engine
+        norm = torch.tensor(self._grad_norm, dtype=torch.float64)
+        figures = measure(update.grad_norm.cpu(), norm, norm.float())
+        observations = [Observation(self.name, "clip", None, "model", "gradient norm", figures)]
+        # The norm has been judged, so its rounding need not cloud what follows.
+        factor = clip_factor(self.setting.config.optimizer, update.grad_norm.item()) / self._loss_scale
+        weights = engine.weights()
+        for name, (adam, (weight, gradient, *moments)) in self._before.items():
+            got = [weights[name].cpu(), *(engine.optimizer.state_of(name)[key].cpu() for key in _MOMENTS)]
+            reference, control = (
+                list(adam.apply(weight.to(dtype), gradient.to(dtype) * factor, *(m.to(dtype) for m in moments)))
+                for dtype in (torch.float64, torch.float32)
+            )
+            # An update is a small part of a weight, so it is the change that is compared.
+            for results in (got, reference, control):
+                results[0] = results[0] - weight
+            block, key = place_of(name)
+            for label, *sides in zip((key, *(f"{key}/{m}" for m in _MOMENTS)), got, reference, control, strict=True):
+                observations.append(Observation(self.name, "adamw", None, block, label, measure(*sides)))
+        return observations
+
+    def forget(self) -> None:
+        self._before = {}

@@ -1,0 +1,113 @@
+"""How far a tensor is from the reference, and in which direction, beside the same for the control."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from vktrain.record.schema import Direction
+from vktrain.shadow.call import Results
+
+# "broken": NaN, infinity or a wrong shape that the control does not share. "unjudged": the control or the
+# reference is not finite either, so there is nothing to compare with.
+Standing = Literal["measured", "broken", "unjudged"]
+
+
+@dataclass(frozen=True)
+class Figures:
+    """Errors are relative: `error` to the reference's L2 norm, `peak` to its largest element."""
+
+    standing: Standing = "measured"
+    elements: int = 1
+    dtype: str = "float32"
+    error: float = 0.0
+    control_error: float = 0.0
+    peak: float = 0.0
+    control_peak: float = 0.0
+    #: How much the tensor is scaled along the reference: about 0 for rounding, -0.01 for a 1% shrink.
+    slope: float = 0.0
+    control_slope: float = 0.0
+    #: The standard error that the control's rounding gives a slope.
+    slope_noise: float = 0.0
+    cosine: float = 1.0
+
+
+@dataclass(frozen=True)
+class Observation:
+    """One tensor of one check, on one rank. All but `figures` name the series that it belongs to."""
+
+    check: str
+    op: str | None
+    direction: Direction | None
+    where: str
+    tensor: str
+    figures: Figures
+    #: Which of the block's calls to this op, from 1.
+    call: int = 0
+    rank: int = 0
+
+
+def measure(got: Tensor, reference: Tensor, control: Tensor) -> Figures:
+    dtype, elements = str(control.dtype).removeprefix("torch."), reference.numel()
+    if got.shape != reference.shape:
+        return Figures("broken", elements, dtype)
+    if elements == 0:
+        return Figures(elements=1, dtype=dtype)
+    top = _largest(reference)
+    if not math.isfinite(top) or not math.isfinite(_largest(control)):
+        return Figures("unjudged", elements, dtype)
+    if not math.isfinite(_largest(got)):
+        return Figures("broken", elements, dtype)
+
+    # Differences are taken at the reference's width, then scaled so that FP32 can square them.
+    unit = max(top or _largest(control) or _largest(got), 1e-36)
+    wide = torch.promote_types(reference.dtype, torch.float32)
+    miss, control_miss = (((t.to(wide) - reference) / unit).float() for t in (got, control))
+    along = (reference / unit).float()
+    energy = _total(along * along) or 1.0
+    squares, products = _total(miss * miss), control_miss * along
+    if not math.isfinite(squares):
+        return Figures("broken", elements, dtype)
+    slope = _total(miss * along) / energy
+    got_energy = 1 + 2 * slope + squares / energy
+    return Figures(
+        elements=elements,
+        dtype=dtype,
+        error=math.sqrt(squares / energy),
+        control_error=math.sqrt(_total(control_miss * control_miss) / energy),
+        peak=_largest(miss),
+        control_peak=_largest(control_miss),
+        slope=slope,
+        control_slope=_total(products) / energy,
+        slope_noise=_standard_error_of_sum(products) / energy,
+        cosine=(1 + slope) / math.sqrt(got_energy) if got_energy > 0 else 0.0,
+    )
+
+
+def measure_results(got: Results, reference: Results, control: Results) -> Iterator[tuple[Direction, str, Figures]]:
+    """Each output and gradient of a call, with its direction and its name in messages."""
+    for name, output in got.outputs.items():
+        yield "forward", name, measure(output, reference.outputs[name], control.outputs[name])
+    for name, gradient in got.gradients.items():
+        label = f"d{name}" if name.isalpha() else f"d[{name}]"
+        yield "backward", label, measure(gradient, reference.gradients[name], control.gradients[name])
+
+
+def _standard_error_of_sum(terms: Tensor) -> float:
+    """Rounding errors go together within a row (a shared scale) and a column (a repeated token)."""
+    rows = terms.reshape(-1, terms.shape[-1] if terms.ndim else 1)
+    groupings = [rows, *((rows.sum(0), rows.sum(1)) if min(rows.shape) > 1 else ())]
+    return math.sqrt(max(_total(group * group) for group in groupings))
+
+
+def _total(tensor: Tensor) -> float:
+    return tensor.sum().item()
+
+
+def _largest(tensor: Tensor) -> float:
+    """The largest magnitude; NaN if any element is."""
+    low, high = torch.aminmax(tensor)
+    return float(torch.maximum(-low, high))

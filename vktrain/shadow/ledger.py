@@ -1,0 +1,192 @@
+"""Weighs all of a run's checks together, and gives the verdict.
+
+A series is one statistic of one tensor at one place on one rank. Its evidence is the product of its scores,
+restarted at 1 whenever it would fall below (a CUSUM in logarithms). A gross fault reaches the alarm at once
+and a slight one within a few checks. Healthy scores are below 1, so evidence does not build up with the
+length of a run, and a fault that starts late is not diluted by the checks before it.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
+
+from vktrain.record.schema import Coverage, Finding, ShadowSummary, Verdict
+from vktrain.shadow import wording
+from vktrain.shadow.contract import Contract
+from vktrain.shadow.figures import Observation
+
+T = TypeVar("T")
+
+# From cause to symptom. A fault that one check finds also shows in those after it, never before.
+CHECKS = ("op", "block", "reduce", "step", "update", "replicas")
+# Evidence is stored as JSON, which has no infinity.
+_MOST_EVIDENCE = 1e300
+
+
+@dataclass(frozen=True)
+class Alarm:
+    """The first and strongest case of a kind of failure, and everywhere else that it was seen."""
+
+    step: int
+    observation: Observation
+    statistic: str
+    places: tuple[str, ...]
+    ranks: tuple[int, ...]
+    #: What an eager rerun of the block showed, for a block's failure.
+    rerun_failed: bool | None = None
+    capsule: str | None = None
+
+
+@dataclass
+class Seen:
+    rounds: int = 0
+    first_step: int | None = None
+    last_step: int | None = None
+    ranks: tuple[int, ...] = ()
+    parts: tuple[str, ...] = ()
+
+
+@dataclass
+class History:
+    """All that the ledger knows. It goes into checkpoints as JSON, and is the same on every rank."""
+
+    rounds: int = 0
+    evidence: dict[str, float] = field(default_factory=dict)
+    alarms: dict[str, Alarm] = field(default_factory=dict)
+    seen: dict[str, Seen] = field(default_factory=dict)
+    #: For each kind of result on each rank, whether any check of it could have told right from wrong.
+    informed: dict[str, bool] = field(default_factory=dict)
+    notes: dict[str, str] = field(default_factory=dict)
+
+
+class Ledger:
+    def __init__(self, contract: Contract) -> None:
+        self.contract = contract
+        self.history = History()
+
+    @property
+    def failed(self) -> bool:
+        return bool(self.history.alarms)
+
+    @property
+    def doubts(self) -> list[str]:
+        """The series that are beyond their limit, but not yet by enough."""
+        return [series for series, evidence in self.history.evidence.items() if evidence < self.contract.alarm.value]
+
+    def in_doubt(self, observation: Observation) -> bool:
+        prefix = f"{wording.series(observation)} ["
+        return any(series.startswith(prefix) for series in self.doubts)
+
+    def enter(self, step: int, observations: Sequence[Observation]) -> list[str]:
+        """Takes one round of all ranks' observations. Returns the keys of the alarms that are new."""
+        history = self.history
+        history.rounds += 1
+        self._cover(step, observations)
+        sounding = []
+        for observation in observations:
+            for statistic, score in self.contract.scores(observation).items():
+                series = f"{wording.series(observation)} [{statistic}]"
+                evidence = min(history.evidence.pop(series, 1.0) * score, _MOST_EVIDENCE)
+                if evidence > 1:
+                    history.evidence[series] = evidence
+                if evidence >= self.contract.alarm.value:
+                    sounding.append((evidence, observation, statistic))
+        known = set(history.alarms)
+        for _, observation, statistic in sorted(sounding, key=lambda entry: -entry[0]):
+            key = wording.kind(observation)
+            alarm = history.alarms.get(key) or Alarm(step, observation, statistic, (), ())
+            places, ranks = _union(alarm.places, [observation.where]), _union(alarm.ranks, [observation.rank])
+            history.alarms[key] = replace(alarm, places=places, ranks=ranks)
+        return [key for key in self._in_order() if key not in known]
+
+    def note(self, topic: str, text: str) -> None:
+        """Something that the reader should know and that is no failure. A topic's first note stands."""
+        self.history.notes.setdefault(topic, text)
+
+    def findings(self) -> dict[str, Finding]:
+        """By alarm key, the cause first."""
+        alarms = [self.history.alarms[key] for key in self._in_order()]
+        ops_checked = "op" in self.history.seen
+        findings = {}
+        for key, alarm in zip(self._in_order(), alarms, strict=True):
+            seen = alarm.observation
+            message = wording.failure(seen, alarm.statistic, self.contract.control_error(seen))
+            message += wording.elsewhere(seen, alarm.places, alarm.ranks)
+            if alarm is alarms[0]:
+                message += wording.diagnosis(seen, ops_checked, alarm.rerun_failed)
+            findings[key] = Finding(
+                alarm.step, seen.check, seen.op, seen.direction, seen.where, seen.rank, message, alarm.capsule
+            )
+        return findings
+
+    def summary(self, parts: Mapping[str, Sequence[str]], required: Iterable[str], ranks: int) -> ShadowSummary:
+        """`parts` is what each check could cover. A pass needs each `required` check on every rank."""
+        coverage = {}
+        for check in sorted(parts, key=CHECKS.index):
+            seen = self.history.seen.get(check, Seen())
+            unchecked = tuple(part for part in parts[check] if part not in seen.parts)
+            coverage[check] = Coverage(seen.rounds, seen.first_step, seen.last_step, seen.ranks, seen.parts, unchecked)
+        findings = tuple(self.findings().values())
+        verdict, reason = self._verdict(findings, required, ranks)
+        return ShadowSummary(
+            verdict=verdict,
+            reason=reason,
+            checks=self.history.rounds,
+            findings=findings,
+            notes=tuple(self.history.notes.values()),
+            coverage=coverage,
+            contract_sha256=self.contract.sha256,
+        )
+
+    def _verdict(self, findings: Sequence[Finding], required: Iterable[str], ranks: int) -> tuple[Verdict, str]:
+        history = self.history
+        if findings:
+            return "fail", findings[0].message
+        if not history.rounds:
+            return "inconclusive", "no step was checked"
+        for check in required:
+            if missing := sorted(set(range(ranks)) - set(history.seen.get(check, Seen()).ranks)):
+                return "inconclusive", f"the {check} check did not run on {wording.ranks(missing)}"
+        if blind := [kind for kind, informed in history.informed.items() if not informed]:
+            return "inconclusive", f"rounding alone spoils {blind[0]}, so a fault there could not be seen"
+        if self.doubts:
+            return "inconclusive", (
+                f"{self.doubts[0]} is beyond its limit, but has not been checked often enough to tell a fault "
+                "from chance. Run more steps, or set shadow.every=1"
+            )
+        steps = f"{history.rounds} checked step{'' if history.rounds == 1 else 's'}"
+        last = max(seen.last_step or 0 for seen in history.seen.values())
+        return (
+            "pass",
+            f"no error stood out from rounding in {steps}, up to step {last}, on {wording.ranks(range(ranks))}",
+        )
+
+    def _cover(self, step: int, observations: Sequence[Observation]) -> None:
+        history = self.history
+        for check in {observation.check for observation in observations}:
+            own = [observation for observation in observations if observation.check == check]
+            seen = history.seen.setdefault(check, Seen(first_step=step))
+            seen.rounds, seen.last_step = seen.rounds + 1, step
+            seen.ranks = _union(seen.ranks, (observation.rank for observation in own))
+            parts = [observation.where for observation in own]
+            seen.parts = _union(seen.parts, parts + [o.op for o in own if check == "op" and o.op])
+        for observation in observations:
+            figures, limit = observation.figures, self.contract.uninformative_error.value
+            informative = figures.standing != "unjudged" and figures.control_error < limit
+            kind = f"{wording.kind(observation)} on rank {observation.rank}"
+            history.informed[kind] = history.informed.get(kind, False) or informative
+            if figures.standing == "unjudged" or (not informative and figures.error >= limit):
+                self.note("precision policy", wording.policy(step, observation))
+
+    def _in_order(self) -> list[str]:
+        def rank(key: str) -> tuple[float, ...]:
+            alarm = self.history.alarms[key]
+            seen = alarm.observation
+            # The head is made of other ops, and a wrong forward pass makes its backward wrong too.
+            return (CHECKS.index(seen.check), seen.op == "linear_logprobs", seen.direction != "forward", alarm.step)
+
+        return sorted(self.history.alarms, key=rank)
+
+
+def _union(known: tuple[T, ...], more: Iterable[T]) -> tuple[T, ...]:
+    return tuple(sorted({*known, *more}, key=lambda item: wording.natural_order(str(item))))

@@ -1,0 +1,54 @@
+"""What every check, and the twin, knows about the run that it watches."""
+
+from dataclasses import dataclass
+
+import torch
+
+from vktrain.backend import Backend
+from vktrain.config import Config, Precision
+from vktrain.data.layout import Layout
+from vktrain.engine.protocol import Engine
+from vktrain.engine.world import World
+from vktrain.errors import VktrainError
+from vktrain.shadow.call import HOST
+from vktrain.shadow.whole import resident_bytes, rows_per_chunk
+from vktrain.train.clock import Clock
+
+
+@dataclass(frozen=True)
+class Setting:
+    config: Config
+    precision: Precision
+    backend: Backend
+    engine: Engine
+    world: World
+    layout: Layout
+    clock: Clock
+
+    @property
+    def device(self) -> torch.device:
+        """Where the whole-step reference and the twin run."""
+        return shadow_device(self.config.shadow.device, self.backend)
+
+    @property
+    def rows(self) -> int:
+        return rows_per_chunk(self.config.seq_len, self.layout.rows)
+
+    def free_bytes(self) -> float:
+        """On `device`, as far as the backend can tell."""
+        memory = self.backend.memory() if self.device == self.backend.device else None
+        return memory.free_bytes if memory else float("inf")
+
+    def paged(self) -> bool:
+        if self.config.shadow.paged != "auto":
+            return self.config.shadow.paged
+        # The reference may be FP64, and the control's gradients are held beside it. The rest is margin.
+        return 4 * resident_bytes(self.config.model, self.rows, self.config.seq_len) > self.free_bytes()
+
+
+def shadow_device(name: str, backend: Backend) -> torch.device:
+    if name in ("cpu", "host"):
+        return HOST
+    if name in ("auto", "device", backend.device.type):
+        return backend.device
+    raise VktrainError(f"shadow.device must be auto, host or device, not {name!r}.")

@@ -1,0 +1,1 @@
+"""The step loop, and what feeds, measures and saves it."""

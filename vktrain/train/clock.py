@@ -1,0 +1,39 @@
+"""Keeps the time spent training apart from the time spent watching and saving it."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+
+class Clock:
+    def __init__(self, synchronize: Callable[[], None]) -> None:
+        #: By activity. Time outside any pause is "training".
+        self.seconds: defaultdict[str, float] = defaultdict(float)
+        self._synchronize = synchronize
+        self._activity, self._since = "training", time.perf_counter()
+
+    def read(self, activity: str) -> float:
+        self._switch(self._activity)
+        return self.seconds[activity]
+
+    def reset(self, activity: str) -> None:
+        self._switch(self._activity)
+        self.seconds[activity] = 0.0
+
+    @contextmanager
+    def pause_for(self, activity: str) -> Iterator[None]:
+        """Waits for the device on both sides, so that queued work is charged to whoever queued it."""
+        outer = self._activity
+        self._synchronize()
+        self._switch(activity)
+        try:
+            yield
+            self._synchronize()
+        finally:
+            self._switch(outer)
+
+    def _switch(self, activity: str) -> None:
+        now = time.perf_counter()
+        self.seconds[self._activity] += now - self._since
+        self._activity, self._since = activity, now

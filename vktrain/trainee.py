@@ -1,0 +1,76 @@
+"""Puts together what trains, without anything that watches: for a run, and for a benchmark of one."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from vktrain.backend.formats import DTYPES
+from vktrain.data.corpus import Corpus, load_corpus
+from vktrain.data.layout import Layout
+from vktrain.data.sampler import Batch, Sampler
+from vktrain.data.tokenizer import ByteTokenizer
+from vktrain.engine.ddp import DdpEngine
+from vktrain.engine.optimizer import AdamW
+from vktrain.engine.protocol import Engine
+from vktrain.engine.world import World
+from vktrain.errors import VktrainError
+from vktrain.faults.injection import Injection
+from vktrain.model.blocks import Arithmetic
+from vktrain.model.decoder import Decoder
+from vktrain.plan import Plan
+from vktrain.train.feed import Feed
+from vktrain.train.schedule import learning_rate
+
+
+@dataclass(frozen=True)
+class Trainee:
+    corpus: Corpus
+    feed: Feed
+    engine: Engine
+    injection: Injection | None
+
+
+def assemble(plan: Plan, world: World) -> Trainee:
+    config, backend = plan.config, plan.backend
+    layout = Layout.of(config.batch_size, config.micro_batch_size, world.size)
+    injection = Injection(config.fault) if config.fault else None
+    with world.together():
+        if injection:
+            injection.require_effect(config, layout)
+        corpus = load_corpus(config.data, ByteTokenizer(), config.seq_len)
+        backend.start(world.local_rank, bool(config.deterministic))
+        using = Arithmetic(backend.ops(), config.model, DTYPES[plan.precision])
+        model = Decoder(using, config.seq_len, config.seed, backend.device)
+        if config.compile:
+            model.compile_layers(backend.compile)
+        if injection:
+            injection.into_blocks(model.blocks, world)
+        optimizer = AdamW(
+            dict(model.named_parameters()), config.optimizer, backend.fused_optimizer, plan.precision == "fp16"
+        )
+    ranks = world.gather([corpus.train.sha256, corpus.eval_sha256, plan.precision])
+    with world.together():
+        if ranks[world.rank] != ranks[0]:
+            raise VktrainError("the data or the precision is not the same as on rank 0. Name both explicitly.")
+    world.start_collectives(backend.process_group)
+    engine: Engine = DdpEngine(model, optimizer, world)
+    batches: Callable[[int], Batch] = Sampler(corpus.train, config.seed, config.seq_len, config.batch_size).batch
+    if injection:
+        engine, batches = injection.into_engine(engine, world), injection.into_batches(batches)
+    schedule = partial(learning_rate, config.optimizer, steps=config.steps)
+    return Trainee(corpus, Feed(batches, schedule, layout, world.rank, backend), engine, injection)
+
+
+def warm_up(trainee: Trainee, plan: Plan, world: World) -> None:
+    """One backward pass that is thrown away.
+
+    It compiles the layers outside any step's time. It also lets DDP settle its buckets, without which the
+    first step after a resume would sum in another order than in an uninterrupted run.
+    """
+    if plan.config.compile or world.size > 1:
+        try:
+            trainee.engine.accumulate(trainee.feed.step(1).micro_batches[:1])
+        except torch._dynamo.exc.TorchDynamoException as error:
+            raise VktrainError(f"the layers do not compile: {error}\nSet compile=false to train without.") from error
