@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ Tensors = dict[str, Tensor]
 Function = Callable[[Tensors], Mapping[str, Tensor]]
 
 HOST = torch.device("cpu")
+_GRADIENTS = partial(torch.autograd.grad, allow_unused=True)
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,13 @@ class Results:
     gradients: Tensors
 
 
-def replay(function: Function, call: Call, device: torch.device = HOST, dtype: torch.dtype | None = None) -> Results:
+def replay(
+    function: Function,
+    call: Call,
+    device: torch.device = HOST,
+    dtype: torch.dtype | None = None,
+    differentiate: Callable[..., Sequence[Tensor | None]] = _GRADIENTS,
+) -> Results:
     """Runs `function` forward and backward on the call's inputs, widened to `dtype` if one is given."""
 
     def place(tensor: Tensor) -> Tensor:
@@ -49,11 +57,10 @@ def replay(function: Function, call: Call, device: torch.device = HOST, dtype: t
     fed = [name for name in call.output_gradients if outputs[name].requires_grad]
     found: Sequence[Tensor | None] = [None] * len(call.differentiable)
     if fed and call.differentiable:
-        found = torch.autograd.grad(
+        found = differentiate(
             [outputs[name] for name in fed],
             [inputs[name] for name in call.differentiable],
             [place(call.output_gradients[name]) for name in fed],
-            allow_unused=True,
         )
     gradients = {
         name: torch.zeros_like(inputs[name], device=HOST) if gradient is None else gradient.cpu()

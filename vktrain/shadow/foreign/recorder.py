@@ -1,0 +1,177 @@
+"""Records, for each module of a model, its first call in a step that has gradients on."""
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils._python_dispatch import _disable_current_modes
+
+from vktrain.errors import describe
+from vktrain.shadow.call import Tensors
+from vktrain.shadow.foreign.backward import Senders
+from vktrain.shadow.foreign.gaps import Gap, Gaps
+from vktrain.shadow.foreign.memory import Sweep, wide_bytes
+from vktrain.shadow.foreign.module_tap import ModuleTap
+from vktrain.shadow.foreign.modules import Part, state_of
+from vktrain.shadow.foreign.structure import CannotCheckError, hollow, outputs_of
+
+
+@dataclass(frozen=True)
+class Recording:
+    part: Part
+    #: The modules whose calls enclosed this one.
+    within: tuple[str, ...]
+    #: Hollow copies, from just before the call.
+    module: nn.Module
+    arguments: tuple[dict[str, Any], dict[str, Any]]
+    #: For each name of a parameter or buffer, the input of the call that holds it.
+    state: dict[str, str]
+    device_type: str
+    autocast: torch.dtype | None
+    #: By path, the autocast that each of the model's modules was first called under.
+    autocasts: dict[str, torch.dtype | None]
+    tap: ModuleTap
+
+
+class Recorder:
+    def __init__(self, parts: Sequence[Part], sweep: Sweep, gaps: Gaps) -> None:
+        self.recordings: dict[str, Recording] = {}
+        #: The wrapper that ran the model, if any. transformers' Trainer shows callbacks only what is inside it.
+        self.ddp: DistributedDataParallel | None = None
+        #: Of the recorded calls' outputs and autocasts.
+        self.dtypes: set[torch.dtype | None] = set()
+        self._parts = [part for part in parts if not part.is_container]
+        self._sweep, self._gaps = sweep, gaps
+        self._stack: list[tuple[str, Recording | None]] = []
+        self._enclosed: dict[str, tuple[str, ...]] = {}
+        self._autocasts: dict[str, torch.dtype | None] = {}
+        self._device_type = next((w.device.type for p in parts for w in p.module.parameters() if not w.is_cpu), "cpu")
+        self._tried: set[str] = set()
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        with ExitStack() as hooks:
+            for part in self._parts:
+                if not part.within_compiled:
+                    self._watch(part, hooks)
+            yield
+
+    def see(self, senders: Senders) -> None:
+        for recording in self.recordings.values():
+            recording.tap.see(senders)
+
+    def explain_the_rest(self, with_gradient: set[int]) -> None:
+        """Enters why the other modules were not recorded. `with_gradient` has the ids of weights that got one."""
+        for part in self._parts:
+            if part.name in self._tried:
+                continue
+            if part.within_compiled:
+                gap = Gap("it is compiled, and hooks there would change the result", part.ancestors)
+            elif part.name in self._enclosed:
+                gap = Gap("it ran only with gradients off", self._enclosed[part.name])
+            else:
+                worked = any(id(weight) in with_gradient for weight in part.module.parameters(recurse=False))
+                why = "no call to it was seen: it is unused, used only for its weights, or called by compiled code"
+                gap = Gap(why, part.ancestors if worked else (), idle=not worked)
+            self._gaps.miss(part.name, gap)
+
+    def _watch(self, part: Part, hooks: ExitStack) -> None:
+        entry = part.entry
+
+        # Copies of the module carry these hooks too. And a caller may be compiled without the model showing it:
+        # there they must trace to nothing.
+        def before(module: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+            if not torch.compiler.is_compiling() and module is entry:
+                self._before(part, arguments, keywords)
+
+        def after(module: nn.Module, arguments: object, output: object) -> None:
+            if not torch.compiler.is_compiling() and module is entry:
+                self._after(part, output)
+
+        compiled: Callable[..., Any] | None = vars(entry).get("_compiled_call_impl")
+        if compiled is None:
+            hooks.enter_context(entry.register_forward_pre_hook(before, prepend=True, with_kwargs=True))
+            hooks.enter_context(entry.register_forward_hook(after, always_call=True))
+            return
+
+        # `module.compile()` takes the module's own hooks into the compiled region.
+        def call(*arguments: Any, **keywords: Any) -> Any:
+            before(entry, arguments, keywords)
+            output = compiled(*arguments, **keywords)
+            after(entry, arguments, output)
+            return output
+
+        entry._compiled_call_impl = call
+        hooks.callback(setattr, entry, "_compiled_call_impl", compiled)
+
+    def _before(self, part: Part, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+        self.ddp = self.ddp or DistributedDataParallel._get_active_ddp_module()
+        within = self._enclosed.setdefault(part.name, tuple(name for name, _ in self._stack))
+        self._autocasts.setdefault(part.path, _autocast(self._device_type))
+        recording = None
+        if torch.is_grad_enabled() and part.name not in self._tried:
+            self._tried.add(part.name)
+            with self._aside(part):
+                recording = self._record(part, within, arguments, keywords)
+        self._stack.append((part.name, recording))
+
+    def _after(self, part: Part, output: object) -> None:
+        if not self._stack or self._stack[-1][0] != part.name:
+            return
+        _, recording = self._stack.pop()
+        if recording:
+            with self._aside(part):
+                outputs = outputs_of(output)
+                recording.tap.returned(outputs)
+                self._sweep.charge(2 * wide_bytes(outputs.values()))
+                self.dtypes.update(tensor.dtype for tensor in outputs.values())
+                self.recordings[part.name] = recording
+
+    def _record(
+        self, part: Part, within: tuple[str, ...], arguments: tuple[Any, ...], keywords: dict[str, Any]
+    ) -> Recording | None:
+        inputs: Tensors = {}
+        state = {name: slot.name for name, slot in hollow(state_of(part.module), inputs).items()}
+        module = hollow(part.module, inputs)
+        given = hollow(_named(part.module, arguments), inputs), hollow(keywords, inputs)
+        for name, tensor in inputs.items():
+            if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided or tensor.is_meta:
+                raise CannotCheckError(f"{name} is not a plain dense tensor")
+        device_type = next((t.device.type for t in inputs.values() if t.device.type != "cpu"), "cpu")
+        autocast = _autocast(device_type)
+        self.dtypes.add(autocast)
+        if not self._sweep.take(part.name, 2 * wide_bytes(inputs.values())):
+            self._gaps.missed.setdefault(part.name, Gap("its turn for the host's memory has not come yet", within))
+            return None
+        return Recording(part, within, module, given, state, device_type, autocast, self._autocasts, ModuleTap(inputs))
+
+    @contextmanager
+    def _aside(self, part: Part) -> Iterator[None]:
+        """Recording must not end the training, nor show to selective checkpointing, which counts operations."""
+        try:
+            with _disable_current_modes():
+                yield
+        except Exception as error:
+            why = str(error) if isinstance(error, CannotCheckError) else f"it cannot be recorded ({describe(error)})"
+            self._gaps.miss(part.name, Gap(why, self._enclosed[part.name]))
+
+
+def _autocast(device_type: str) -> torch.dtype | None:
+    if torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type):
+        return torch.get_autocast_dtype(device_type)
+    return None
+
+
+def _named(module: nn.Module, arguments: tuple[Any, ...]) -> dict[str, Any]:
+    """Positional arguments under the names that findings give them."""
+    try:
+        parameters = list(inspect.signature(module.forward).parameters.values())
+    except ValueError:
+        parameters = []
+    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    return {names[i] if i < len(names) else f"argument {i}": argument for i, argument in enumerate(arguments)}
