@@ -182,11 +182,13 @@ def test_compiled_code_is_checked_from_outside(how):
     assert shadow.findings[0].where == ("model" if how == "wrapper" else "1")
 
 
-def test_a_model_that_is_called_by_compiled_code_is_not_passed():
+def test_a_model_that_is_called_by_compiled_code_is_not_passed_nor_compiled_again_at_each_check(tmp_path):
     torch.compiler.reset()
-    model = mlp()
-    run = torch.compile(lambda x: model(x), backend="aot_eager", fullgraph=True)
-    shadow = fit(model, lambda _: regression_loss(run))
+    model, graphs = mlp(), []
+    run = torch.compile(lambda x: model(x), backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
+    shadow = fit(model, lambda _: regression_loss(run), steps=12, every=2, out=tmp_path)
+    # Once with the shadow's hooks, and once without.
+    assert len(graphs) <= 2
     assert shadow.verdict == "inconclusive"
     assert "compiled code" in shadow.reason
 

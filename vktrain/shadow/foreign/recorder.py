@@ -15,6 +15,7 @@ from vktrain.errors import describe
 from vktrain.shadow.call import Tensors
 from vktrain.shadow.foreign.backward import Senders
 from vktrain.shadow.foreign.gaps import Gap, Gaps
+from vktrain.shadow.foreign.hooks import hooked
 from vktrain.shadow.foreign.memory import Sweep, wide_bytes
 from vktrain.shadow.foreign.module_tap import ModuleTap
 from vktrain.shadow.foreign.modules import Part, state_of
@@ -95,8 +96,7 @@ class Recorder:
 
         compiled: Callable[..., Any] | None = vars(entry).get("_compiled_call_impl")
         if compiled is None:
-            hooks.enter_context(entry.register_forward_pre_hook(before, prepend=True, with_kwargs=True))
-            hooks.enter_context(entry.register_forward_hook(after, always_call=True))
+            hooks.enter_context(hooked(entry, self._sweep, before, after))
             return
 
         # `module.compile()` takes the module's own hooks into the compiled region.

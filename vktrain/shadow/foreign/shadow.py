@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from vktrain.record.schema import Finding, Verdict
+from vktrain.shadow.foreign.hooks import hooked
 from vktrain.shadow.foreign.watcher import Watcher
 
 
@@ -73,7 +74,7 @@ class Shadow(Outcome):
 
         with self._watcher.watching(), ExitStack() as hooks:
             if self._watcher.diary and model._compiled_call_impl is None:
-                hooks.enter_context(model.register_forward_hook(note_loss))
+                hooks.enter_context(hooked(model, self, None, note_loss))
             yield
 
     def _write_step(self, step: int, lr: float) -> None:
