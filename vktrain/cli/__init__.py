@@ -2,7 +2,7 @@
 
 import typer
 
-from vktrain.cli import backends, bench, replay, train
+from vktrain.cli import backends, bench, compare, replay, train
 
 app = typer.Typer(
     help="Pretrain language models on any accelerator, and see whether it computes the step correctly.",
@@ -11,7 +11,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (train.train, replay.replay, bench.bench, backends.backends):
+for command in (train.train, compare.compare, replay.replay, bench.bench, backends.backends):
     app.command()(command)
 
 

@@ -34,6 +34,9 @@ class Outcome:
     error: str | None = None
 
 
+_INTERRUPTION = Outcome({"error": "interrupted."}, "", INTERRUPTED, "interrupted.")
+
+
 def launch(command: Callable[["World"], Outcome], as_json: bool) -> NoReturn:
     """Runs `command` on every rank. One rank prints the result, and all exit with its code."""
     in_step = False
@@ -50,7 +53,7 @@ def launch(command: Callable[["World"], Outcome], as_json: bool) -> NoReturn:
                 outcome = _failure(error)
         in_step = True
     except KeyboardInterrupt:
-        outcome = Outcome({"error": "interrupted."}, "", INTERRUPTED, "interrupted.")
+        outcome = _INTERRUPTION
     except Exception as error:
         # The other ranks know nothing of this. torchrun ends them when this one exits.
         outcome = _failure(error, f"rank {os.environ['RANK']}: " if "RANK" in os.environ else "")
@@ -58,6 +61,19 @@ def launch(command: Callable[["World"], Outcome], as_json: bool) -> NoReturn:
         _show(outcome, as_json)
     if in_step:
         world.leave()
+    raise typer.Exit(outcome.code)
+
+
+def launch_alone(command: Callable[[], Outcome], as_json: bool) -> NoReturn:
+    """Runs a command that needs no ranks, and so no torch. Under torchrun, the first rank prints."""
+    try:
+        outcome = command()
+    except KeyboardInterrupt:
+        outcome = _INTERRUPTION
+    except Exception as error:
+        outcome = _failure(error)
+    if "TORCHELASTIC_RUN_ID" not in os.environ or os.environ.get("RANK") == "0":
+        _show(outcome, as_json)
     raise typer.Exit(outcome.code)
 
 

@@ -1,0 +1,71 @@
+import json
+
+import pytest
+from typer.testing import CliRunner
+
+from tests.harness import python, train
+from vktrain.cli import app
+
+
+@pytest.fixture(autouse=True)
+def logs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, gap, steps in (("gpu", 0, 20), ("npu", 0.001, 20), ("bad", 0.5, 20), ("short", 0, 3)):
+        (tmp_path / name).write_text("".join(f"step {n} loss {2 + 1 / n + gap}\n" for n in range(1, steps + 1)))
+    (tmp_path / "nan").write_text("step 1 loss nan\n")
+    (tmp_path / "both").write_text("step,a - loss,b - loss\n" + "".join(f"{n},{1 / n},{2 / n}\n" for n in range(1, 21)))
+
+
+def compare(arguments):
+    return CliRunner().invoke(app, ["compare", *arguments.split()])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "verdict", "code"),
+    [
+        ("npu gpu", "consistent", 0),
+        ("npu gpu --require consistent", "consistent", 0),
+        ("npu gpu --require equivalent", "consistent", 1),
+        ("bad gpu", "different", 1),
+        ("nan gpu", "different", 1),
+        ("short gpu", "inconclusive", 3),
+        ("both both --column a --column b", "different", 1),
+    ],
+)
+def test_the_verdict_comes_first_and_sets_the_exit_code(arguments, verdict, code):
+    text, data = compare(arguments), compare(f"{arguments} --json")
+    assert (text.exit_code, data.exit_code) == (code, code)
+    assert text.stdout.startswith(f"verdict   {verdict.upper()}: ")
+    assert json.loads(data.stdout, parse_constant=pytest.fail)["verdict"] == verdict
+
+
+def test_json_has_the_promised_keys():
+    result = json.loads(compare("npu gpu --json").stdout)
+    figures = [result["trajectory"][key] for key in ("points", "pearson", "first_gap", "mean_gap", "max_gap")]
+    assert figures == pytest.approx([20, 1, 0.001, 0.001, 0.001])
+    assert result["paired"] == {"windows": 0, "difference": None, "se": None, "unpaired_se": None}
+    assert list(result["checks"]) == ["twin", "unseen", "paired", "rerunnable", "seeds"]
+    assert all(check["status"] == "unknown" and check["reason"] for check in result["checks"].values())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [("gone gpu", "gone: No such file"), (". gpu", "is a folder"), ("both gpu", "both: several columns")],
+)
+def test_bad_input_is_one_message_and_code_2(arguments, message):
+    done = compare(f"{arguments} --json")
+    assert (done.exit_code, done.stderr.count("error: ")) == (2, 1)
+    assert message in json.loads(done.stdout)["error"]
+
+
+def test_a_run_directory_points_to_its_metrics_which_are_a_log():
+    summary = train("run", "steps=10")
+    refused = compare("run run")
+    assert (refused.exit_code, "Give run/metrics.jsonl" in refused.stderr) == (2, True)
+    result = json.loads(compare("run/metrics.jsonl run/metrics.jsonl --json").stdout)
+    assert (result["verdict"], result["grad_norm"]["points"]) == ("consistent", summary.steps)
+
+
+def test_it_runs_without_importing_torch():
+    done = python("-X", "importtime", "-m", "vktrain", "compare", "npu", "gpu")
+    assert (done.returncode, "torch" in done.stderr) == (0, False)
