@@ -23,9 +23,12 @@ from vktrain.data.corpus import load_corpus
 from vktrain.data.sampler import Sampler
 from vktrain.data.tokenizer import ByteTokenizer
 from vktrain.engine.world import World
+from vktrain.model.shapes import parameter_shapes
 from vktrain_cpu import host
+from vktrain_cpu.allocator import tune_allocator
 
 SHAPE = ["model=46m", "seq_len=256", "batch_size=8", "backend=cpu"]
+BOUND = "matmuls alone"
 
 
 def transformers_llama(config: Config, bf16: bool, compiled: bool) -> Callable[[int], float]:
@@ -68,10 +71,31 @@ def transformers_llama(config: Config, bf16: bool, compiled: bool) -> Callable[[
     return timed
 
 
+def matmuls_alone(config: Config) -> Callable[[int], float]:
+    """Only the three matmuls of each linear: a bound that no trainer on this machine's BLAS can pass."""
+    dtype = torch.bfloat16 if torch.bfloat16 in host.native_dtypes() else torch.float32
+    tune_allocator()
+    shapes = [shape for shape in parameter_shapes(config.model).values() if len(shape) == 2]
+    rows = {width: torch.randn(config.tokens_per_step, width, dtype=dtype) for shape in shapes for width in shape}
+    weights = [torch.randn(shape, dtype=dtype) for shape in shapes]
+
+    def timed(steps: int) -> float:
+        began = time.perf_counter()
+        for weight in weights * steps:
+            gradient, x = (rows[width] for width in weight.shape)
+            _ = x @ weight.T, gradient @ weight, gradient.T @ x
+        return steps * config.tokens_per_step / (time.perf_counter() - began)
+
+    timed(1)
+    return timed
+
+
 def serve(contender: str, config: Config, steps: int) -> None:
     """Times one round for each line on standard input."""
     if contender == "vktrain":
         timed: Callable[[int], float] = Bench(config, World()).time
+    elif contender == BOUND:
+        timed = matmuls_alone(config)
     else:
         timed = transformers_llama(config, "bf16" in contender, "compiled" in contender)
     print("ready", flush=True)
@@ -102,7 +126,7 @@ def main() -> None:
     precisions = ["fp32", "bf16"] if args.bf16 or torch.bfloat16 in host.native_dtypes() else ["fp32"]
     peers = [f"transformers {precision} {mode}" for precision in precisions for mode in ("eager", "compiled")]
     workers = {}
-    for name in ("vktrain", *peers):
+    for name in ("vktrain", *peers, BOUND):
         command = [sys.executable, __file__, *sys.argv[1:], "--serve", name]
         workers[name] = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
         ask(workers[name], "")
@@ -117,8 +141,9 @@ def main() -> None:
     rows = [(name, f"{statistics.median(r):,.0f}", f"{min(r):,.0f} to {max(r):,.0f}") for name, r in rates.items()]
     print(table([("contender", "tokens/s", "slowest to fastest"), *rows]))
     best = max(peers, key=lambda name: statistics.median(rates[name]))
-    ratios = [ours / theirs for ours, theirs in zip(rates["vktrain"], rates[best], strict=True)]
-    print(f"vktrain / {best}: {statistics.median(ratios):.2f} (rounds: {min(ratios):.2f} to {max(ratios):.2f})")
+    for name in ("vktrain", BOUND):
+        ratios = [ours / theirs for ours, theirs in zip(rates[name], rates[best], strict=True)]
+        print(f"{name} / {best}: {statistics.median(ratios):.2f} (rounds: {min(ratios):.2f} to {max(ratios):.2f})")
 
 
 if __name__ == "__main__":

@@ -30,14 +30,14 @@ def attention_in_strips(q_BHTD: Tensor, k_BKTD: Tensor, v_BKTD: Tensor) -> Tenso
     The G query heads of a key head are stacked as rows, so keys and values are never expanded.
     """
     k_BKTD, v_BKTD = k_BKTD.contiguous(), v_BKTD.contiguous()
-    position = torch.arange(q_BHTD.shape[2], device=q_BHTD.device)
+    length = q_BHTD.shape[2]
+    mask_TT = torch.full((length, length), -torch.inf, device=q_BHTD.device).triu(1)
     mixed, end = [], 0
     for q_BKGRD in q_BHTD.unflatten(1, (k_BKTD.shape[1], -1)).split(_STRIP, dim=3):
         group, rows, head_dim = q_BKGRD.shape[2:]
         start, end = end, end + rows
         scores_BKGRS = (q_BKGRD.flatten(2, 3) @ k_BKTD[:, :, :end].mT).unflatten(2, (group, rows))
-        hidden_RS = position[:end] > position[start:end, None]
-        weights_BKGRS = (scores_BKGRS.float() * head_dim**-0.5).masked_fill(hidden_RS, -torch.inf).softmax(-1)
+        weights_BKGRS = torch.add(mask_TT[start:end, :end], scores_BKGRS, alpha=head_dim**-0.5).softmax(-1)
         mixed.append((weights_BKGRS.to(v_BKTD.dtype).flatten(2, 3) @ v_BKTD[:, :, :end]).unflatten(2, (group, rows)))
     return torch.cat(mixed, dim=3).flatten(1, 2)
 
