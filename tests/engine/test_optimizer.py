@@ -54,6 +54,14 @@ def test_overflows_that_no_scale_cures_halt_training():
     assert [bool(step(optimizer, weights, torch.nan).halted) for _ in range(17)] == [False] * 16 + [True]
 
 
+def test_the_norm_of_a_large_gradient_is_accurate():
+    torch.manual_seed(0)
+    weight = torch.nn.Parameter(torch.empty(8192, 1024))
+    weight.grad = torch.randn_like(weight)
+    norm = AdamW({"embedding": weight}, OptimizerConfig(), True, False).grad_norm()
+    assert norm.item() == pytest.approx(weight.grad.double().norm().item(), rel=1e-5)
+
+
 def test_nothing_is_applied_after_a_nan_loss():
     weights = parameters()
     optimizer = AdamW(weights, OptimizerConfig(), True, scale_loss=False)

@@ -47,7 +47,11 @@ class AdamW:
         self._steps_at_scale = torch.zeros((), device=device)
 
     def grad_norm(self) -> Tensor:
-        return nn.utils.get_total_norm(self._gradients()) / self.loss_scale
+        parts = self._gradients()
+        if self.loss_scale.device.type == "cpu":
+            # The CPU kernel sums squares one by one, which loses whole digits in a large matrix.
+            parts = [torch.linalg.vector_norm(gradient, dim=-1) for gradient in parts]
+        return nn.utils.get_total_norm(parts) / self.loss_scale
 
     def step(self, loss: Tensor, grad_norm: Tensor, lr: float) -> Update:
         overflow = ~grad_norm.isfinite()
