@@ -18,6 +18,7 @@ Precision = Literal["bf16", "fp16", "fp32"]
 Beta = Annotated[float, Bounds(0, 1 - 1e-9, "a number from 0 to below 1")]
 
 DEFAULT_RECIPE = "quickstart"
+_PRIMARY = "vktrain_recipe"
 _GROUPS = ("model", "data", "optimizer", "engine", "shadow")
 
 
@@ -164,7 +165,6 @@ def _read_recipe(recipe: str) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise VktrainError(f"{path} holds no settings. A recipe has lines such as `steps: 100`.")
     own = _compose({key: value for key, value in content.items() if key != "defaults"}, path)
-    # The recipe's own keys always win, so its place in a defaults list says nothing.
     defaults = content.get("defaults") or []
     settings = _compose({"defaults": defaults}, path) if defaults else {}
     for key, value in own.items():
@@ -192,12 +192,13 @@ def _compose(node: dict[str, Any], source: Path) -> dict[str, Any]:
 
     search = {"hydra": {"searchpath": ["pkg://vktrain_recipes", f"file://{source.resolve().parent}"]}}
     try:
-        ConfigStore.instance().store("vktrain_primary", node | search)
+        ConfigStore.instance().store(_PRIMARY, node | search)
         with warnings.catch_warnings(), hydra.initialize_config_module("vktrain_conf", version_base="1.3"):
             warnings.filterwarnings("ignore", message=".*_self_")
-            composed: Any = OmegaConf.to_container(hydra.compose("vktrain_primary"), resolve=True)
+            composed: Any = OmegaConf.to_container(hydra.compose(_PRIMARY), resolve=True)
     except (hydra.errors.HydraException, OmegaConfBaseException, ValueError) as error:
-        raise VktrainError(f"{source}: {str(error).strip().splitlines()[0]}") from None
+        cause = str(error).strip().splitlines()[0].removeprefix(f"In '{_PRIMARY}': ")
+        raise VktrainError(f"{source}: {cause}") from None
     return composed
 
 

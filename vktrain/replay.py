@@ -21,7 +21,7 @@ from vktrain.shadow.call import Call, Function, Results, Tensors, replay
 from vktrain.shadow.capsule import Capsule, Origin, load_capsule, save_capsule, synthetic_call
 from vktrain.shadow.contract import Contract, load_contract
 from vktrain.shadow.figures import Observation
-from vktrain.shadow.subject import Subject, judge
+from vktrain.shadow.subject import Subject, block_outputs, judge
 
 
 @dataclass(frozen=True)
@@ -109,13 +109,15 @@ def _candidate(subject: Subject, call: Call, backend: Backend, injection: Inject
     if injection:
         injection.strike(subject.where, block)
 
+    block.register_forward_hook(lambda _, arguments, out: block_outputs(out, arguments, using.dtype))
+
     def function(inputs: Tensors) -> Tensors:
         if "cos" in inputs:
             # The tables are this installation's work, like the rest of the block.
             cos, sin = (table.to(backend.device) for table in rope_tables(subject.model, len(inputs["cos"])))
             inputs = inputs | {"cos": cos, "sin": sin}
         weights, arguments = subject.split(inputs)
-        return {"out": torch.func.functional_call(block, weights, tuple(arguments))}
+        return torch.func.functional_call(block, weights, tuple(arguments))
 
     return function
 

@@ -86,7 +86,7 @@ class _Run:
             eval_loss = self._final_evaluation()
         except DivergedError as error:
             # The loop reads a loss one step late, so the shadow may have to look back.
-            if self.shadow and not self.shadow.ledger.failed and self.engine.optimizer.halted:
+            if self.shadow and self.engine.optimizer.halted:
                 self.shadow.examine(self.trainee.feed.step(error.step))
             return self._summarise("failed", error=f"{error} {self._what_is_left()}")
         except KeyboardInterrupt:

@@ -30,6 +30,12 @@ class Weak(CpuOps):
 
 
 @backend_with
+class WeakQueries(CpuOps):
+    def attention(self, q, k, v, segments=None):
+        return super().attention(ScaleGradient.apply(q, 0.98), k, v, segments)
+
+
+@backend_with
 class OneRank(CpuOps):
     def swiglu(self, gate, up):
         return super().swiglu(gate, ScaleGradient.apply(up, 1.02 if os.environ.get("RANK") == "1" else 1.0))
@@ -57,7 +63,7 @@ class NanGradient(CpuOps):
 
 @backend_with
 class LastRow(CpuOps):
-    """One element at the very end of the result is never written."""
+    """The last three elements of the result are never written."""
 
     def swiglu(self, gate, up):
         result = super().swiglu(gate, up).clone()

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from vktrain.backend import Ops
 
-_ACCUMULATED_AT_ONCE = 32
+# The inner dimension of a matrix unit's tile.
+_ACCUMULATED_AT_ONCE = 16
 
 
 def tamper(x: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:

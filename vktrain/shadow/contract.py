@@ -75,7 +75,8 @@ class Contract:
         return any(score > 1 for score in self.scores(observation).values())
 
     def _limits(self, observation: Observation) -> Limits:
-        return self.limits.get(f"{observation.check}.{observation.op}") or self.limits[observation.check]
+        specific = f"{observation.check}.{observation.op or observation.direction}"
+        return self.limits.get(specific) or self.limits[observation.check]
 
     def _floor(self, observation: Observation) -> float:
         return max(getattr(self.floors, observation.figures.dtype).value, self._limits(observation).floor)

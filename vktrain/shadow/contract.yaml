@@ -1,19 +1,111 @@
+# Every limit of the shadow. docs/shadow.md explains the statistics.
+#
+# Limits come from the number formats and from healthy runs, never from a fault. "Seen" is the highest value in
+# runs of `benchmarks/detection.py healthy --first-seed 100`, and in two layers of the 46M shape, on a CPU.
 format: 1
-sha256: d9e1ff6df364e330f04f683f6182392f907eed513f96e7e2e4f42637d79c1c67
-alarm: {value: 3.0, reason: x}
-slope_standard_errors: {value: 5.0, reason: x}
-few_elements: {value: 4.0, reason: x}
-uninformative_error: {value: 0.25, reason: x}
+sha256: d8419057a4177e26944e6fffbc5612e36dc538219a476bc2b3e5626150486e01
+
+alarm:
+  value: 2.0
+  reason: >-
+    The product of a series' scores that makes a finding. One check must be at twice its limit, or three in a row
+    at 1.26 times. Limits lie above every healthy value seen, so chance needs far more than a tail event.
+slope_standard_errors:
+  value: 5.0
+  reason: A run judges millions of slopes, so noise is allowed five standard errors on top of the bias limit.
+few_elements:
+  value: 4.0
+  reason: >-
+    The ratio of two errors over n elements varies by about 1 / sqrt(n), and in a scalar the control's error can
+    be near zero by luck. Limits widen by this over sqrt(n): 5 times for a scalar, 3% for 16,384 elements.
+uninformative_error:
+  value: 0.25
+  reason: Beside a control that is off by a quarter, the limits would admit almost anything. It earns no pass.
+
+# The least relative error that a control is credited with, by the dtype of its result.
 floors:
-  float64: {value: 1.0e-12, reason: x}
-  float32: {value: 1.0e-5, reason: x}
-  float16: {value: 1.2e-4, reason: x}
-  bfloat16: {value: 1.0e-3, reason: x}
+  float64:
+    value: 1.0e-12
+    reason: About 10,000 roundings' worth.
+  float32:
+    value: 1.0e-5
+    reason: >-
+      Summing 65,536 terms one by one errs by about this much, and any order of summation is honest. TF32 errs
+      30 times more.
+  float16:
+    value: 1.2e-4
+    reason: A quarter of the format's largest rounding error, 2^-11. A typical one is 0.4 of it.
+  bfloat16:
+    value: 1.0e-3
+    reason: A quarter of the format's largest rounding error, 2^-8.
+
+# As multiples of the control's error: `size` for the L2 error, `peak` for the worst element, `bias` for the slope.
+# An entry for one op or direction replaces that of its check. `floor` raises the floors above.
 limits:
-  op: {size: 2.5, peak: 5, bias: 0.3, reason: x}
-  op.linear: {size: 1.25, peak: 3, bias: 0.2, reason: x}
-  block: {size: 2.5, peak: 5, bias: 0.5, reason: x}
-  step: {size: 4, peak: 8, bias: 3, reason: x}
-  reduce: {size: 4, peak: 8, bias: 1, reason: x}
-  update: {size: 2, peak: 4, bias: 1, floor: 1.0e-4, reason: x}
-  replicas: {size: 1, peak: 1, bias: 1, reason: x}
+  op:
+    size: 3
+    peak: 25
+    bias: 0.9
+    reason: >-
+      Unfused code rounds each intermediate (size seen 2.0), and where terms cancel, one element shows that far
+      more (peak seen 10). Multiplying by a factor near 1 rounds back to the old value, which is a real bias.
+  op.linear:
+    size: 1.5
+    peak: 4
+    bias: 0.2
+    reason: >-
+      Exact products, summed in FP32 and rounded once, give the control's error (seen 1.0) and no slope. One
+      more rounding gives 1.41.
+  op.rms_norm:
+    size: 6
+    peak: 25
+    bias: 1.5
+    reason: >-
+      Unfused code rounds each term of the weight's gradient, a short vector of sums that cancel (size seen 3.8).
+  op.attention:
+    size: 6
+    peak: 12
+    bias: 0.75
+    reason: >-
+      The control rounds wherever two matmuls or a fused kernel would. torch's fused CPU kernel also adds up its
+      tiles of dk and dv in 16 bits (size seen 4.1 and peak 6.8, at 512 tokens and four queries to a key).
+  block:
+    size: 3.5
+    peak: 8
+    bias: 1.2
+    reason: >-
+      The errors of a dozen ops pass through one another, and a compiler drops some roundings (size seen 2.0,
+      peak 3.9). Errors that enter before the softmax scale whole rows, so slopes are noisier than in an op.
+  step:
+    size: 5
+    peak: 10
+    bias: 4
+    floor: 1.0e-4
+    reason: >-
+      Rounding compounds chaotically through a network, and scales whole gradients (size seen 2.5, peak 4.5).
+      Off the host, an FP32 run's control is its reference, so the floor must cover FP32's own error (seen 7e-6).
+  step.forward:
+    size: 0.25
+    peak: 0.25
+    bias: 0.25
+    reason: >-
+      The loss is a scalar, so this is 1.25 times the control's error on a typical token. Errors of either sign
+      cancel in the mean, which left at most 0.45 of that.
+  reduce:
+    size: 2
+    peak: 4
+    bias: 1
+    reason: Sums in FP32, in any order, stay far below the floor (seen 1e-7).
+  update:
+    size: 2
+    peak: 4
+    bias: 1
+    floor: 1.0e-4
+    reason: >-
+      The change of a weight has the error of one FP32 rounding of that weight (seen 1.0). A kernel may hold its
+      betas in FP32, which moves 1 - 0.999 by 1.3e-5.
+  replicas:
+    size: 1
+    peak: 1
+    bias: 1
+    reason: Replicas are compared by hash, so any difference is a finding and these numbers play no part.

@@ -18,7 +18,7 @@ Standing = Literal["measured", "broken", "unjudged"]
 
 @dataclass(frozen=True)
 class Figures:
-    """Errors are relative: `error` to the reference's L2 norm, `peak` to its largest element."""
+    """`error` is the relative L2 error. `peak` is the worst element's, relative to the sizes around it."""
 
     standing: Standing = "measured"
     elements: int = 1
@@ -32,7 +32,8 @@ class Figures:
     control_slope: float = 0.0
     #: The standard error that the control's rounding gives a slope.
     slope_noise: float = 0.0
-    cosine: float = 1.0
+    #: The L2 norm of the reference.
+    norm: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -71,19 +72,18 @@ def measure(got: Tensor, reference: Tensor, control: Tensor) -> Figures:
     squares, products = _total(miss * miss), control_miss * along
     if not math.isfinite(squares):
         return Figures("broken", elements, dtype)
-    slope = _total(miss * along) / energy
-    got_energy = 1 + 2 * slope + squares / energy
+    sizes = _sizes_around(along, rms=math.sqrt(energy / elements))
     return Figures(
         elements=elements,
         dtype=dtype,
         error=math.sqrt(squares / energy),
         control_error=math.sqrt(_total(control_miss * control_miss) / energy),
-        peak=_largest(miss),
-        control_peak=_largest(control_miss),
-        slope=slope,
+        peak=_largest(miss / sizes),
+        control_peak=_largest(control_miss / sizes),
+        slope=_total(miss * along) / energy,
         control_slope=_total(products) / energy,
         slope_noise=_standard_error_of_sum(products) / energy,
-        cosine=(1 + slope) / math.sqrt(got_energy) if got_energy > 0 else 0.0,
+        norm=top * math.sqrt(energy),
     )
 
 
@@ -96,9 +96,26 @@ def measure_results(got: Results, reference: Results, control: Results) -> Itera
         yield "backward", label, measure(gradient, reference.gradients[name], control.gradients[name])
 
 
+def _sizes_around(x: Tensor, rms: float) -> Tensor:
+    """Each element's size plus the largest RMS of its row, its column and the tensor.
+
+    An element that is small because large terms cancelled has their error, and they show in its neighbours.
+    """
+    rows = _as_rows(x)
+    if min(rows.shape) == 1:
+        return x.abs() + rms
+    squares = rows * rows
+    of_row, of_column = (squares.mean(dim, keepdim=True).sqrt().clamp(min=rms) for dim in (1, 0))
+    return torch.maximum(of_row, of_column).add_(rows.abs()).view(x.shape)
+
+
+def _as_rows(x: Tensor) -> Tensor:
+    return x.reshape(-1, x.shape[-1] if x.ndim else 1)
+
+
 def _standard_error_of_sum(terms: Tensor) -> float:
     """Rounding errors go together within a row (a shared scale) and a column (a repeated token)."""
-    rows = terms.reshape(-1, terms.shape[-1] if terms.ndim else 1)
+    rows = _as_rows(terms)
     groupings = [rows, *((rows.sum(0), rows.sum(1)) if min(rows.shape) > 1 else ())]
     return math.sqrt(max(_total(group * group) for group in groupings))
 

@@ -17,6 +17,7 @@ from vktrain.shadow.figures import Observation
 
 T = TypeVar("T")
 
+_POLICY = "precision policy"
 # From cause to symptom. A fault that one check finds also shows in those after it, never before.
 CHECKS = ("op", "block", "reduce", "step", "update", "replicas")
 # Evidence is stored as JSON, which has no infinity.
@@ -56,6 +57,8 @@ class History:
     seen: dict[str, Seen] = field(default_factory=dict)
     #: For each kind of result on each rank, whether any check of it could have told right from wrong.
     informed: dict[str, bool] = field(default_factory=dict)
+    #: For each block, the last step at which its ops were checked.
+    ops_checked_at: dict[str, int] = field(default_factory=dict)
     notes: dict[str, str] = field(default_factory=dict)
 
 
@@ -106,14 +109,13 @@ class Ledger:
     def findings(self) -> dict[str, Finding]:
         """By alarm key, the cause first."""
         alarms = [self.history.alarms[key] for key in self._in_order()]
-        ops_checked = "op" in self.history.seen
         findings = {}
         for key, alarm in zip(self._in_order(), alarms, strict=True):
             seen = alarm.observation
             message = wording.failure(seen, alarm.statistic, self.contract.control_error(seen))
             message += wording.elsewhere(seen, alarm.places, alarm.ranks)
             if alarm is alarms[0]:
-                message += wording.diagnosis(seen, ops_checked, alarm.rerun_failed)
+                message += wording.diagnosis(seen, self._ops_cleared(alarm), alarm.rerun_failed)
             findings[key] = Finding(
                 alarm.step, seen.check, seen.op, seen.direction, seen.where, seen.rank, message, alarm.capsule
             )
@@ -133,7 +135,8 @@ class Ledger:
             reason=reason,
             checks=self.history.rounds,
             findings=findings,
-            notes=tuple(self.history.notes.values()),
+            # Downstream of a fault the control can be spoilt too, and that is not the precision's doing.
+            notes=tuple(text for topic, text in self.history.notes.items() if topic != _POLICY or not findings),
             coverage=coverage,
             contract_sha256=self.contract.sha256,
         )
@@ -170,13 +173,20 @@ class Ledger:
             seen.ranks = _union(seen.ranks, (observation.rank for observation in own))
             parts = [observation.where for observation in own]
             seen.parts = _union(seen.parts, parts + [o.op for o in own if check == "op" and o.op])
+        history.ops_checked_at |= {seen.where: step for seen in observations if seen.check == "op"}
         for observation in observations:
             figures, limit = observation.figures, self.contract.uninformative_error.value
             informative = figures.standing != "unjudged" and figures.control_error < limit
             kind = f"{wording.kind(observation)} on rank {observation.rank}"
             history.informed[kind] = history.informed.get(kind, False) or informative
             if figures.standing == "unjudged" or (not informative and figures.error >= limit):
-                self.note("precision policy", wording.policy(step, observation))
+                self.note(_POLICY, wording.policy(step, observation))
+
+    def _ops_cleared(self, alarm: Alarm) -> bool:
+        """Whether every op that could be behind the alarm has been checked since it sounded."""
+        history, seen = self.history, alarm.observation
+        blocks = set(history.seen["step"].parts) - {"model"} if seen.check == "step" else {seen.where}
+        return bool(blocks) and all(history.ops_checked_at.get(block, 0) >= alarm.step for block in blocks)
 
     def _in_order(self) -> list[str]:
         def rank(key: str) -> tuple[float, ...]:

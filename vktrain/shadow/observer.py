@@ -49,7 +49,7 @@ class RunShadow(Observer):
         self._round: Round = {}
         self._owed: Round = self._everything() if config.shadow.every else {}
         self._follow_ups = 0
-        self._examining = False
+        self._examining, self._wholly_checked = False, 0
         self._hooks = ExitStack()
         self._observations: list[Observation] = []
         self._capsules: dict[object, Path] = {}
@@ -86,6 +86,8 @@ class RunShadow(Observer):
             failed_before = self.ledger.failed
             observations = self._journal.close_round(step.number, self._observations, self._exhibit)
             self._owed = {}
+            if all(len(self._round.get(name, ())) == len(check.parts) for name, check in self._checks.items()):
+                self._wholly_checked = step.number
             if self._setting.config.shadow.every is None:
                 self._settle(step.number - self._start)
                 self._owed = self._follow_up(observations, failed_before)
@@ -94,8 +96,9 @@ class RunShadow(Observer):
 
     def examine(self, step: Step) -> None:
         """Runs a step that gave a NaN once more, checking everything. The optimizer has applied nothing since."""
-        self._owed, self._examining = self._everything(), True
-        train(self._setting.engine, [step], [self])
+        if self._wholly_checked != step.number:
+            self._owed, self._examining = self._everything(), True
+            train(self._setting.engine, [step], [self])
 
     def summary(self) -> ShadowSummary:
         blocks = list(self._setting.engine.model.blocks)

@@ -14,6 +14,8 @@ from vktrain.shadow.call import HOST
 from vktrain.shadow.whole import resident_bytes, rows_per_chunk
 from vktrain.train.clock import Clock
 
+_ASSUMED_FREE_BYTES = 8 << 30
+
 
 @dataclass(frozen=True)
 class Setting:
@@ -34,16 +36,18 @@ class Setting:
     def rows(self) -> int:
         return rows_per_chunk(self.config.seq_len, self.layout.rows)
 
-    def free_bytes(self) -> float:
-        """On `device`, as far as the backend can tell."""
+    def free_bytes(self) -> int | None:
+        """On `device`, if the backend can tell."""
         memory = self.backend.memory() if self.device == self.backend.device else None
-        return memory.free_bytes if memory else float("inf")
+        return memory.free_bytes if memory else None
 
     def paged(self) -> bool:
         if self.config.shadow.paged != "auto":
             return self.config.shadow.paged
         # The reference may be FP64, and the control's gradients are held beside it. The rest is margin.
-        return 4 * resident_bytes(self.config.model, self.rows, self.config.seq_len) > self.free_bytes()
+        return 4 * resident_bytes(self.config.model, self.rows, self.config.seq_len) > (
+            self.free_bytes() or _ASSUMED_FREE_BYTES
+        )
 
 
 def shadow_device(name: str, backend: Backend) -> torch.device:

@@ -1,7 +1,7 @@
 """What a recorded call of vktrain's own model was a call to, and how to run it again with any `Ops`."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -44,7 +44,7 @@ class Subject:
 
         def block(inputs: Tensors) -> Tensors:
             weights, arguments = self.split(inputs)
-            return {"out": blocks.function_of(self.where)(using, weights, *arguments)}
+            return block_outputs(blocks.function_of(self.where)(using, weights, *arguments), arguments, using.dtype)
 
         return block
 
@@ -85,6 +85,12 @@ def judge(subject: Subject, call: Call, formats: Formats) -> Judged:
     wide = reference_dtype(dtype)
     reference = replay(subject.function(ReferenceOps(), wide), trusted, dtype=wide)
     return Judged(subject, call, reference, replay(subject.function(ReferenceOps(formats)), trusted))
+
+
+def block_outputs(out: Tensor, arguments: Sequence[Tensor], dtype: torch.dtype) -> Tensors:
+    """A layer's RoPE tables count as results. In a short window, wrong ones barely move its output."""
+    tables = zip(("cos", "sin"), arguments[1:], strict=True) if len(arguments) == 3 else ()
+    return {"out": out} | {name: table.to(dtype) for name, table in tables}
 
 
 def op_argument_names(op: str) -> list[str]:

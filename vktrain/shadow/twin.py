@@ -122,10 +122,11 @@ class Twin(Observer):
         config, device = self._setting.config, self._setting.device
         # Weights, two moments, and two copies of the gradient.
         needed = 20 * parameter_count(config.model)
-        if needed > self._setting.free_bytes():
+        free = self._setting.free_bytes()
+        if free is not None and needed > free:
             raise VktrainError(
-                f"the twin needs {needed / 2**30:.1f} GiB on {device}, and {self._setting.free_bytes() / 2**30:.1f} "
-                "GiB are free.\nUse shadow=step, and train the twin as a run of its own with precision=fp32."
+                f"the twin needs {needed / 2**30:.1f} GiB on {device}, and {free / 2**30:.1f} GiB are free.\n"
+                "Use shadow=step, and train the twin as a run of its own with precision=fp32."
             )
         flops = flops_per_token(config.model, config.seq_len) * config.tokens_per_step * self._last_step
         log.info(

@@ -27,10 +27,12 @@ def failure(seen: Observation, statistic: str, explained: float) -> str:
         return f"{subject} is NaN, infinite or of the wrong shape, and the control's is not."
     if abs(figures.slope) >= _MOSTLY_SLOPE * figures.error or (statistic in ("large", "small") and figures.error < 0.1):
         size = f"{_percent(abs(figures.slope))} too {'large' if figures.slope > 0 else 'small'}"
-        return f"{subject} is {size}; rounding explains {_percent(explained)} of error, in no direction."
+        if abs(figures.slope) <= explained:
+            return f"{subject} is {size}; rounding errors are larger ({_percent(explained)}), but have no direction."
+        return f"{subject} is {size}; rounding explains {_percent(explained)}."
     if statistic == "peak" and figures.error < 2 * explained:
         return (
-            f"{subject} has an element that is off by {_percent(figures.peak)} of the largest; "
+            f"{subject} has an element that is off by {_percent(figures.peak)}; "
             f"rounding explains {_percent(figures.control_peak)}."
         )
     return f"{subject} is off by {_percent(figures.error)}; rounding explains {_percent(explained)}."
@@ -89,6 +91,8 @@ def natural_order(name: str) -> str:
 def _subject(seen: Observation) -> str:
     if seen.check == "op":
         return f"{seen.op} {seen.direction}{f' ({seen.tensor})' if seen.tensor != 'out' else ''} in {seen.where}"
+    if seen.check == "block" and seen.tensor in ("cos", "sin"):
+        return f"the RoPE table ({seen.tensor}) of {seen.where}"
     if seen.check == "block":
         return f"the {seen.direction} pass{f' ({seen.tensor})' if seen.tensor != 'out' else ''} of {seen.where}"
     if seen.check == "replicas":

@@ -18,7 +18,7 @@ from vktrain.shadow.checks.base import Check
 from vktrain.shadow.contract import Contract
 from vktrain.shadow.figures import Observation
 from vktrain.shadow.setting import Setting
-from vktrain.shadow.subject import Judged, Subject, argument_names, judge, op_argument_names
+from vktrain.shadow.subject import Judged, Subject, argument_names, block_outputs, judge, op_argument_names
 from vktrain.shadow.tap import Tap
 from vktrain.train.loop import Step
 
@@ -60,10 +60,10 @@ class CallCheck(Check):
                 inputs = dict(zip(argument_names(name), arguments, strict=True)) | dict(block.named_parameters())
                 self._taps[name] = Tap(inputs, partial(self.setting.clock.pause_for, self.name))
 
-        def after(block: Any, arguments: object, output: Tensor) -> None:
+        def after(block: Any, arguments: tuple[Tensor, ...], output: Tensor) -> None:
             nonlocal passes_seen
             if passes_seen == wanted_pass:
-                self._taps[name].returned({"out": output})
+                self._taps[name].returned(block_outputs(output, arguments, block.using.dtype))
             passes_seen += 1
 
         block = self.setting.engine.model.blocks[name]
