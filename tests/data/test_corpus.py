@@ -6,8 +6,9 @@ import pytest
 
 from tests.harness import TEXT, flip_a_bit
 from vktrain.config import DataConfig
-from vktrain.data import sources
+from vktrain.data import shards, sources
 from vktrain.data.corpus import load_corpus
+from vktrain.data.prepare import prepare
 from vktrain.data.shards import open_shard, write_shard
 from vktrain.data.tokenizer import ByteTokenizer
 from vktrain.errors import VktrainError
@@ -128,6 +129,60 @@ def test_a_bad_file_is_named(tmp_path, name, content, message):
 def test_the_training_text_is_refused_for_evaluation(tmp_path):
     with pytest.raises(VktrainError, match=r"also in data\.train"):
         load(tmp_path, write(tmp_path / "a.txt", STORIES), write(tmp_path / "b.txt", STORIES, "utf-16"))
+
+
+def prepared(text):
+    prepare([str(text)], text.with_suffix(""), ByteTokenizer())
+    return text.with_suffix("")
+
+
+@pytest.mark.parametrize("with_eval", [False, True])
+def test_prepared_shards_give_the_corpus_of_their_text(tmp_path, monkeypatch, with_eval):
+    monkeypatch.setattr(shards, "_PIECE_TOKENS", 20)
+    texts = [write(tmp_path / "a.txt", STORIES[:300]), write(tmp_path / "b.txt", STORIES[300:])][: 1 + with_eval]
+    expected, found = load(tmp_path, *texts), load(tmp_path, *map(prepared, texts))
+    assert (found.train.sha256, found.eval_sha256) == (expected.train.sha256, expected.eval_sha256)
+    assert found.train.ends.tolist() == expected.train.ends.tolist()
+
+
+def test_shards_and_text_are_joined_in_order(tmp_path):
+    texts = [write(tmp_path / f"part{n}.txt", STORIES[100 * n : 100 * n + 100]) for n in range(3)]
+    for text in texts[::2]:
+        prepared(text)
+        text.unlink()
+    assert documents(load(tmp_path, tmp_path / "part*", TEXT).train.tokens) == STORIES[:300]
+
+
+def test_a_shard_is_refused_for_evaluation_beside_its_text(tmp_path):
+    text = write(tmp_path / "a.txt", STORIES)
+    with pytest.raises(VktrainError, match=r"also in data\.train"):
+        load(tmp_path, text, prepared(text))
+
+
+@pytest.mark.parametrize(
+    ("harm", "message"),
+    [
+        (lambda folder: flip_a_bit(folder / "tokens.bin"), r"tokens.bin is damaged.*\n.*data prepare"),
+        (lambda folder: flip_a_bit(folder / "ends.bin"), "ends.bin is damaged"),
+        (lambda folder: (folder / "tokens.bin").unlink(), "tokens.bin is missing"),
+        (lambda folder: (folder / "shard.json").unlink(), "has no shard.json"),
+        (lambda folder: (folder / "shard.json").write_text("{"), "shard.json is damaged"),
+        (lambda folder: (folder / "shard.json").write_text('{"format": 2}'), r"format 2.*Upgrade vktrain\.$"),
+        (lambda folder: (folder / "more.txt").write_text("More."), "other things, such as more.txt"),
+    ],
+)
+def test_a_bad_shard_is_named_even_when_the_cache_knows_it(tmp_path, harm, message):
+    folder = prepared(write(tmp_path / "a.txt", STORIES))
+    load(tmp_path, folder)
+    harm(folder)
+    with pytest.raises(VktrainError, match=message):
+        load(tmp_path, folder)
+
+
+def test_a_shard_of_another_tokenizer_is_refused(tmp_path):
+    write_shard(tmp_path / "shard", [(np.arange(200), True)], 256, "another")
+    with pytest.raises(VktrainError, match="not prepared with this tokenizer"):
+        load(tmp_path, tmp_path / "shard")
 
 
 def test_a_vocabulary_of_120_000_round_trips(tmp_path):

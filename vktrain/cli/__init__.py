@@ -2,7 +2,7 @@
 
 import typer
 
-from vktrain.cli import backends, bench, compare, replay, train
+from vktrain.cli import backends, bench, compare, data, replay, train
 
 app = typer.Typer(
     help="Pretrain language models on any accelerator, and see whether it computes the step correctly.",
@@ -13,6 +13,7 @@ app = typer.Typer(
 )
 for command in (train.train, compare.compare, replay.replay, bench.bench, backends.backends):
     app.command()(command)
+app.add_typer(data.app, name="data")
 
 
 def main() -> None:

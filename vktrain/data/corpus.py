@@ -13,11 +13,12 @@ import numpy as np
 
 from vktrain.config import DataConfig
 from vktrain.data import holdout
+from vktrain.data.inputs import Input, open_inputs, read_tokens
 from vktrain.data.shards import Shard, open_shard, write_shard
-from vktrain.data.sources import find_files, read_pieces, stdlib_files
+from vktrain.data.sources import find_files, stdlib_files
 from vktrain.data.tokenizer import Tokenizer
 from vktrain.errors import VktrainError
-from vktrain.record.files import file_sha256, json_sha256
+from vktrain.record.files import json_sha256
 
 log = logging.getLogger(__name__)
 
@@ -39,18 +40,18 @@ class Corpus:
 
 def load_corpus(config: DataConfig, tokenizer: Tokenizer, seq_len: int) -> Corpus:
     cache = _Cache(Path(config.cache).expanduser() if config.cache else _default_cache(), tokenizer)
-    train_files = _hashed(find_files("data.train", config.train) if config.train else stdlib_files())
+    train_files = _hashed(find_files("data.train", config.train) if config.train else stdlib_files(), tokenizer)
     train_name = f"data.train ({', '.join(config.train) or 'the standard library'})"
     if config.eval:
-        eval_files = _hashed(find_files("data.eval", config.eval))
+        eval_files = _hashed(find_files("data.eval", config.eval), tokenizer)
         (train,), (held,) = cache.shards(train_files, split=False), cache.shards(eval_files, split=False)
         _require_window(train_name, len(train.tokens), seq_len)
         _require_window(f"data.eval ({', '.join(config.eval)})", len(held.tokens), seq_len)
         trained_on = {checksum for _, checksum in train_files}
-        for path, checksum in eval_files:
-            if train.sha256 == held.sha256 or (checksum in trained_on and path.stat().st_size):
+        for item, checksum in eval_files:
+            if train.sha256 == held.sha256 or (checksum in trained_on and (item.prepared or item.path.stat().st_size)):
                 raise VktrainError(
-                    f"data.eval ({path}) is also in data.train.\n"
+                    f"data.eval ({item.path}) is also in data.train.\n"
                     "Give separate text, or leave data.eval out to hold documents back."
                 )
     else:
@@ -73,8 +74,8 @@ def _require_window(name: str, tokens: int, seq_len: int) -> None:
         )
 
 
-def _hashed(files: list[Path]) -> list[tuple[Path, str]]:
-    return [(path, file_sha256(path)) for path in files]
+def _hashed(files: list[Path], tokenizer: Tokenizer) -> list[tuple[Input, str]]:
+    return [(item, item.checksum()) for item in open_inputs(files, tokenizer)]
 
 
 def _default_cache() -> Path:
@@ -87,14 +88,17 @@ class _Cache:
     root: Path
     tokenizer: Tokenizer
 
-    def shards(self, files: list[tuple[Path, str]], split: bool) -> list[Shard]:
+    def shards(self, files: list[tuple[Input, str]], split: bool) -> list[Shard]:
         """The shard of these files or, with `split`, its training and held-out parts."""
+        inputs = [item for item, _ in files]
+        if len(inputs) == 1 and inputs[0].prepared and not split:
+            return [inputs[0].prepared.shard]
         key = json_sha256([_PREPARATION_VERSION, self.tokenizer.sha256, split, [sha for _, sha in files]])
         entry, vocab_size = self.root / key[:32], self.tokenizer.vocab_size
 
         def prepare() -> None:
             log.info("preparing tokens from %d file%s", len(files), "" if len(files) == 1 else "s")
-            write_shard(entry / "all", self._tokenize([path for path, _ in files]), vocab_size)
+            write_shard(entry / "all", read_tokens(inputs, self.tokenizer), vocab_size)
             if split:
                 whole = open_shard(entry / "all")
                 parts = holdout.split(whole) if len(whole.tokens) else ((), ())
@@ -121,11 +125,3 @@ class _Cache:
             shutil.rmtree(entry, ignore_errors=True)
             prepare()
             return [open_shard(entry / name) for name in names]
-
-    def _tokenize(self, files: list[Path]) -> holdout.Pieces:
-        end = np.array([self.tokenizer.end_of_document])
-        for path in files:
-            for text, is_end in read_pieces(path):
-                yield self.tokenizer.encode(text), False
-                if is_end:
-                    yield end, True

@@ -6,6 +6,7 @@ import sysconfig
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from vktrain.data.shards import FILES, is_shard
 from vktrain.errors import VktrainError
 from vktrain.text import read_lines
 
@@ -21,18 +22,25 @@ _PIECE_CHARS = 1 << 20
 
 
 def find_files(key: str, sources: Sequence[str]) -> list[Path]:
-    """The files behind each file name, folder and glob, in an order that no file system changes."""
+    """The files behind each file name, folder and glob, in an order that no file system changes.
+
+    A prepared shard counts as one file, and is given as its folder.
+    """
     files: list[Path] = []
     for source in sources:
         path = Path(source).expanduser()
         matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
         if not matches:
             raise VktrainError(f"{key}: there is no file or folder {source} (looking from {Path.cwd()}).")
-        found = [file for match in matches for file in (_files_under(match) if match.is_dir() else [match])]
+        found = [file for match in matches for file in _files_of(match)]
         if not found:
             raise VktrainError(f"{key}: the folder {source} holds no files.")
         files += dict.fromkeys(found)
     for file in files:
+        if file.is_dir():
+            continue
+        if file.name in FILES and is_shard(file.parent):
+            raise VktrainError(f"{key}: {file} is part of a shard. Name its folder, {file.parent}, or leave it out.")
         if file.suffix.lower() in _NOT_PLAIN_TEXT:
             raise VktrainError(f"{key}: {file} is a {file.suffix} file, and only plain text can be read.")
         if not file.is_file():
@@ -74,9 +82,11 @@ def read_pieces(path: Path) -> Iterator[tuple[str, bool]]:
         yield "".join(lines).rstrip(), True
 
 
-def _files_under(folder: Path) -> list[Path]:
+def _files_of(match: Path) -> list[Path]:
+    if not match.is_dir() or is_shard(match):
+        return [match]
     return sorted(
         path
-        for path in folder.rglob("*")
-        if path.is_file() and not any(part.startswith(".") for part in path.relative_to(folder).parts)
+        for path in match.rglob("*")
+        if path.is_file() and not any(part.startswith(".") for part in path.relative_to(match).parts)
     )
