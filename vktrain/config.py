@@ -120,6 +120,10 @@ class Config:
     checkpoint: CheckpointConfig = CheckpointConfig()
 
     @property
+    def last_step(self) -> int:
+        return min(self.stop_at or self.steps, self.steps)
+
+    @property
     def tokens_per_step(self) -> int:
         return self.batch_size * self.seq_len
 

@@ -9,6 +9,8 @@ from typing import Any, cast
 import vktrain
 from vktrain.backend import Backend
 from vktrain.backend.discovery import load_backend
+from vktrain.backend.formats import DTYPES
+from vktrain.backend.ops import OP_NAMES
 from vktrain.config import Config, Precision, flatten
 from vktrain.data.tokenizer import ByteTokenizer
 from vktrain.errors import VktrainError
@@ -93,10 +95,21 @@ def provenance(backend: Backend) -> dict[str, str]:
         "system": f"{platform.system()} {platform.machine()}",
         **{library: metadata.version(library) for library in ("torch", "numpy")},
         "backend": f"{backend.name} ({type(backend).__module__}.{type(backend).__qualname__})",
+        **{f"formats.{op}": text for op, text in declared_formats(backend).items()},
         **backend.provenance(),
         **flags,
     }
     return {name: str(value) for name, value in facts.items()}
+
+
+def declared_formats(backend: Backend) -> dict[str, str]:
+    """By op and dtype. The control follows these, so a verdict means nothing without them."""
+    return {
+        f"{op} in {precision}": f"{formats.operands} operands, {formats.result} result"
+        for op in OP_NAMES
+        for precision, dtype in DTYPES.items()
+        if (formats := backend.formats(op, dtype))
+    }
 
 
 def _eager_because(config: Config, backend: Backend, stored: Config | None) -> str | None:

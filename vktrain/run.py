@@ -8,18 +8,18 @@ from dataclasses import replace
 from pathlib import Path
 
 from vktrain.config import Config
-from vktrain.data.tokenizer import ByteTokenizer
 from vktrain.engine.world import World
-from vktrain.errors import VktrainError, describe
+from vktrain.errors import SharedError, describe
 from vktrain.model.weights import weights_sha256
-from vktrain.plan import Plan, changes, make_plan, provenance
+from vktrain.opening import open_run
+from vktrain.plan import Plan, declared_formats, make_plan, provenance
 from vktrain.record.directory import METRICS, RunDirectory
-from vktrain.record.schema import Evaluation, Hashes, RunRecord, ShadowSummary, Start, Status, Summary
+from vktrain.record.schema import Evaluation, RunRecord, ShadowSummary, Status, Summary
 from vktrain.shadow.contract import load_contract
 from vktrain.shadow.observer import RunShadow
 from vktrain.shadow.setting import Setting, shadow_device
 from vktrain.shadow.twin import Twin
-from vktrain.train.checkpoint import Checkpoints, Every
+from vktrain.train.checkpoint import Every
 from vktrain.train.clock import Clock
 from vktrain.train.evaluate import window_losses
 from vktrain.train.loop import Observer, train
@@ -59,9 +59,9 @@ class _Run:
             has_twin = config.shadow.mode == "twin"
             self.twin = Twin(setting, self.trainee.corpus.eval_windows_NW, self._evaluate) if has_twin else None
 
-        self.directory = self._claim_directory(held)
-        self.checkpoints = Checkpoints(self.directory.checkpoints, config.checkpoint.keep)
-        self.saved_step = self._open_record(stored)
+        opened = open_run(plan, stored, self.trainee, world, held)
+        self.directory, self.checkpoints = opened.directory, opened.checkpoints
+        self.saved_step, self.concluded = opened.start, opened.concluded
         self.shadow = None
         if contract:
             self.shadow = RunShadow(setting, contract, self.directory, provenance(plan.backend), self.saved_step)
@@ -75,12 +75,18 @@ class _Run:
             "twin": self.twin,
         }
         self.parts = {name: part for name, part in parts.items() if part}
-        if self.saved_step:
-            log.info("resuming after step %d", self.saved_step)
-            with world.together():
+        with world.together():
+            if self.saved_step:
                 self.checkpoints.load(self.saved_step, self.parts)
+            if self.shadow:
+                self.shadow.begin()
 
     def finish(self) -> Summary:
+        if self.concluded:
+            log.info("no step is left to train, so this is the stored summary")
+            return self.concluded
+        if self.saved_step:
+            log.info("resuming after step %d", self.saved_step)
         try:
             self._train()
             eval_loss = self._final_evaluation()
@@ -93,7 +99,11 @@ class _Run:
             self._summarise("interrupted", error=f"interrupted. {self._what_is_left()}")
             raise
         except Exception as error:
-            self._summarise("failed", error=f"step {self.metrics.step + 1}: {describe(error)}")
+            cause = describe(error) if isinstance(error, SharedError) else self.world.first_failure(describe(error))
+            summary = self._summarise("failed", error=f"after step {self.metrics.step}: {cause}")
+            # A finding outranks the crash that followed it, if there are no other ranks to leave waiting.
+            if summary.shadow.verdict == "fail" and self.world.size == 1:
+                return summary
             raise
         if self.metrics.step == self.config.steps:
             return self._summarise("finished", eval_loss)
@@ -101,8 +111,7 @@ class _Run:
 
     def _train(self) -> None:
         config = self.config
-        last = min(config.stop_at or config.steps, config.steps)
-        if self.saved_step >= last:
+        if self.saved_step >= config.last_step:
             return
         with self.clock.pause_for("warm-up"):
             warm_up(self.trainee, self.plan, self.world)
@@ -114,7 +123,7 @@ class _Run:
             self.metrics,
             Every(config.checkpoint.every, self._save),
         ]
-        train(self.engine, self.trainee.feed.steps(self.saved_step + 1, last), [w for w in watchers if w])
+        train(self.engine, self.trainee.feed.steps(self.saved_step + 1, config.last_step), [w for w in watchers if w])
         self.metrics.flush()
         self._save(self.metrics.step)
 
@@ -137,6 +146,8 @@ class _Run:
 
     def _final_evaluation(self) -> float:
         step, losses = self.metrics.step, self._evaluate()
+        if self.shadow:
+            self.shadow.check_evaluation(step, self.trainee.corpus.eval_windows_NW)
         if not all(map(math.isfinite, losses)):
             raise DivergedError(step, "the evaluation loss is NaN or infinite")
         if self.twin:
@@ -156,42 +167,6 @@ class _Run:
         epochs = config.steps * config.tokens_per_step / train_tokens
         work = f"{config.steps:,} steps of {config.tokens_per_step:,} tokens"
         log.info(f"{work}: {epochs:.3g} epochs of {train_tokens:,} tokens")
-
-    def _claim_directory(self, held: ExitStack) -> RunDirectory:
-        path = None
-        with self.world.together():
-            if self.world.leads:
-                path = Path(self.config.out).expanduser() if self.config.out else RunDirectory.new_path()
-                directory = RunDirectory(path)
-                directory.claim()
-                held.callback(directory.release)
-        return RunDirectory(Path(self.world.gather(str(path))[0]))
-
-    def _open_record(self, stored: RunRecord | None) -> int:
-        """Writes run.json, and returns the step that training continues after."""
-        corpus, start = self.trainee.corpus, 0
-        with self.world.together():
-            if self.world.leads:
-                initial = weights_sha256(self.engine.weights())
-                hashes = Hashes(initial, corpus.train.sha256, corpus.eval_sha256, ByteTokenizer.sha256)
-                for name, now in vars(hashes).items():
-                    if stored and getattr(stored.hashes, name) != now:
-                        raise VktrainError(
-                            f"{self.directory.path} holds a run with other {name.replace('_', ' ')}.\n"
-                            "Resume with the same data.train, data.eval and data.eval_windows, or name another out."
-                        )
-                start = self.checkpoints.latest()
-                config = replace(self.config, out=str(self.directory.path))
-                launch = Start(
-                    start,
-                    self.world.size,
-                    changes(config, stored.config) if stored else {},
-                    provenance(self.plan.backend),
-                )
-                self.directory.rewind(start)
-                self.directory.write_run(RunRecord(config, hashes, (*(stored.starts if stored else ()), launch)))
-                self.directory.write_eval_windows(corpus.eval_windows_NW)
-        return self.world.gather(start)[0]
 
     def _write_row(self, row: Row) -> None:
         self.directory.append(METRICS, [row])
@@ -230,6 +205,10 @@ class _Run:
         summary = self.shadow.summary()
         if error and summary.verdict == "pass":
             summary = replace(summary, verdict="inconclusive", reason="no check found a fault, but the run broke off")
+        formats = declared_formats(self.plan.backend)
+        used = [f"{op}: {text}" for op, text in formats.items() if op.endswith((self.plan.precision, "fp32"))]
+        if used and summary.verdict == "pass":
+            summary = replace(summary, reason=f"{summary.reason}, given the declared formats ({'; '.join(used)})")
         pearson, twin = self.twin.summary() if self.twin else (None, None)
         watching = self.shadow.seconds + self.clock.read("twin")
         overhead = watching / (watching + self.clock.read("training"))

@@ -3,7 +3,7 @@ import json
 import pytest
 import torch
 
-from tests.harness import vktrain
+from tests.harness import python, vktrain
 from vktrain.backend.discovery import load_backend
 from vktrain.errors import VktrainError
 from vktrain_cpu import CpuBackend
@@ -26,6 +26,18 @@ def test_a_plugin_does_not_displace_the_backend_that_it_extends():
 def test_an_unusable_backend_is_an_error_and_never_a_fallback(name, message):
     with pytest.raises(VktrainError, match=message):
         load_backend(name)
+
+
+def test_the_reference_gets_full_precision_whichever_way_tf32_was_turned_on():
+    code = """
+import torch
+from vktrain.backend import Backend
+torch.backends.cuda.matmul.fp32_precision = "tf32"
+with Backend().full_precision():
+    print(torch.backends.cuda.matmul.fp32_precision)
+print(torch.backends.cuda.matmul.fp32_precision)
+"""
+    assert python("-c", code).stdout.split() == ["ieee", "tf32"]
 
 
 def test_the_listing_says_what_is_usable_and_what_has_run_on_hardware():

@@ -1,8 +1,10 @@
 """Backends as strangers would write them. None of these faults is in vktrain's own catalogue."""
 
+import dataclasses
 import os
 
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from vktrain.backend import FP32, NumberFormat, OpFormats
 from vktrain_cpu import CpuBackend, CpuOps
@@ -109,6 +111,51 @@ Tf32Undeclared = backend_with(Tf32Ops)
 class Tf32Declared(Tf32Undeclared):
     def formats(self, op, dtype):
         return OpFormats(NumberFormat(8, 10), FP32) if op == "linear" else None
+
+
+class SpoilLarge(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return torch.where(gradient.abs() > 0.05, torch.nan, gradient)
+
+
+@backend_with
+class NanWhenLarge(CpuOps):
+    """Under FP16 this looks like overflow, and the loss scale shrinks until it is hidden."""
+
+    def swiglu(self, gate, up):
+        return super().swiglu(SpoilLarge.apply(gate), up)
+
+
+@backend_with
+class WrongInInference(CpuOps):
+    def rms_norm(self, x, weight, eps):
+        return super().rms_norm(x, weight, eps) * (1.0 if torch.is_grad_enabled() else 1.2)
+
+
+@backend_with
+@dataclasses.dataclass(frozen=True)
+class Unusual(CpuOps):
+    """Correct, with state, random numbers, a reentrant checkpoint, and its own ways of calling itself."""
+
+    calls: list = dataclasses.field(default_factory=list)
+
+    def linear(self, inputs, matrix, scale=1.0):
+        return super().linear(inputs, matrix) * scale
+
+    def swiglu(self, gate, up):
+        self.calls.append(None)
+        dither = 1 + 1e-7 * (torch.randn(()) + len(self.calls) % 3)
+        return checkpoint(super().swiglu, gate, up, use_reentrant=True) * dither
+
+    def linear_logprobs(self, x, weight, targets):
+        logits = self.linear(inputs=x / 2, matrix=weight, scale=2.0).float()
+        logits -= logits.detach().amax(-1, keepdim=True) - 20
+        return logits.gather(-1, targets[..., None])[..., 0] - logits.logsumexp(-1)
 
 
 class Unfused(CpuBackend):

@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 import torch
 
@@ -26,7 +28,64 @@ def test_the_path_for_processors_with_bf16_instructions_passes(tmp_path, monkeyp
 
 
 def test_the_control_follows_a_declared_format(tmp_path):
-    assert train(tmp_path, *EVERY_STEP, "backend=tf32_declared").shadow.verdict == "pass"
+    shadow = train(tmp_path, *EVERY_STEP, "backend=tf32_declared").shadow
+    assert shadow.verdict == "pass"
+    assert "linear in fp32: E8M10 operands, E8M23 result" in shadow.reason
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
+def test_unusual_but_correct_ops_pass_and_keep_their_state(tmp_path):
+    summaries = []
+    for mode in ("off", "step"):
+        torch.manual_seed(0)
+        summaries.append(train(tmp_path / mode, "backend=unusual", f"shadow={mode}", "shadow.every=1"))
+    assert summaries[1].shadow.verdict == "pass"
+    assert summaries[0].weights_sha256 == summaries[1].weights_sha256
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
+@pytest.mark.parametrize(
+    ("backend", "precision"), [("cpu", "bf16"), ("cpu", "fp16"), ("cpu", "fp32"), ("unusual", "fp32")]
+)
+def test_a_model_that_knows_its_text_by_heart_passes(tmp_path, backend, precision):
+    (tmp_path / "toy.txt").write_text("abcdefgh " * 9000)
+    settings = [f"data.train={tmp_path}/toy.txt", "optimizer.lr=1e-2", "steps=300", "batch_size=2", "shadow.every=20"]
+    summary = train(tmp_path / "run", "shadow=step", f"backend={backend}", f"precision={precision}", *settings)
+    assert summary.loss < 1e-3
+    assert summary.shadow.verdict == "pass", summary.shadow.reason
+
+
+def test_a_kernel_that_is_wrong_only_in_evaluation_fails(tmp_path):
+    findings = train(tmp_path, "shadow=step", "backend=wrong_in_inference", "precision=bf16").shadow.findings
+    assert [finding.check for finding in findings] == ["evaluation"]
+
+
+def test_the_loss_scaler_cannot_hide_a_kernels_nan(tmp_path):
+    first = train(
+        tmp_path, "shadow=step", "backend=nan_when_large", "precision=fp16", "steps=16", "shadow.every=9"
+    ).shadow.findings[0]
+    assert (first.op, first.direction, first.step) == ("swiglu", "backward", 1)
+
+
+def test_a_nan_from_the_gradient_norm_is_a_finding(tmp_path, monkeypatch):
+    monkeypatch.setattr(optimizer.AdamW, "grad_norm", lambda self: torch.tensor(torch.nan))
+    assert train(tmp_path, "shadow=step").shadow.findings[0].op == "clip"
+
+
+def test_another_backend_does_not_inherit_a_pass(tmp_path):
+    finished = train(tmp_path / "finished", "shadow=step")
+    assert train(tmp_path / "finished", "shadow=step", "backend=weak") == finished
+    assert train(tmp_path / "stopped", "shadow=step", "stop_at=3").shadow.verdict == "pass"
+    resumed = train(tmp_path / "stopped", "shadow=step", "backend=unfused").shadow
+    assert {coverage.first_step for coverage in resumed.coverage.values()} == {4, 6}
+    assert "Earlier steps ran on cpu x 1" in resumed.notes[0]
+
+
+def test_a_finding_outlives_a_restart_from_before_it(tmp_path):
+    failed = train(tmp_path, "shadow=step", "backend=weak", "stop_at=2").shadow
+    shutil.rmtree(tmp_path / "checkpoints")
+    again = train(tmp_path, "shadow=step").shadow
+    assert (again.verdict, again.findings[0]) == ("fail", failed.findings[0])
 
 
 def test_coverage_names_the_layers_that_the_budget_did_not_reach(tmp_path):
@@ -44,7 +103,7 @@ def test_a_step_that_the_scaler_skips_is_logged_and_not_judged(tmp_path, monkeyp
     first_applied = next(row["step"] for row in rows(tmp_path / "long") if not row.get("skipped"))
     log = rows(tmp_path / "long", "shadow.jsonl")
     assert [row["step"] for row in log if "skipped" in row] == list(range(1, first_applied)) != []
-    assert {row["step"] for row in log if "check" in row} == {first_applied}
+    assert {row["step"] for row in log if row.get("check") == "op"} == {first_applied}
     assert summary.shadow.verdict == "pass"
     assert train(tmp_path / "short", "shadow=step", "precision=fp16", "steps=1").shadow.verdict == "inconclusive"
 

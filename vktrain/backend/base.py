@@ -1,7 +1,7 @@
 """What vktrain needs to know about a kind of hardware."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -67,12 +67,15 @@ class Backend:
     @contextmanager
     def full_precision(self) -> Iterator[None]:
         """Within this, FP32 matmuls are really FP32. The shadow's reference runs here."""
-        before = torch.get_float32_matmul_precision()
-        torch.set_float32_matmul_precision("highest")
-        try:
+        with ExitStack() as restore:
+            try:
+                restore.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            except RuntimeError:
+                # Once torch's newer settings have been used, the older one can be written but not read.
+                for library in (torch.backends.cuda, torch.backends.mkldnn):
+                    restore.callback(setattr, library.matmul, "fp32_precision", library.matmul.fp32_precision)
+            torch.set_float32_matmul_precision("highest")
             yield
-        finally:
-            torch.set_float32_matmul_precision(before)
 
     def stage(self, tensor: Tensor) -> Tensor:
         """Ready a host tensor for a copy to the device that does not block. Runs in the prefetch thread."""

@@ -13,6 +13,9 @@ class NumberFormat:
     mantissa_bits: int
     subnormals: bool = True
 
+    def __str__(self) -> str:
+        return f"E{self.exponent_bits}M{self.mantissa_bits}" + ("" if self.subnormals else " without subnormals")
+
 
 @dataclass(frozen=True)
 class OpFormats:

@@ -80,6 +80,12 @@ class World:
             place = "" if len(failed) == self.size or failed == [0] else f"rank {failed[0]}: "
             raise SharedError(place + messages[failed[0]]) from failure
 
+    def first_failure(self, message: str) -> str:
+        """When one rank dies, the others fail on its silence. This gives every rank the first one's message."""
+        if self.store is None:
+            return message
+        return self.store.compare_set("failure", "", f"rank {self.rank}: {message}").decode()
+
     def leave(self) -> None:
         """Wait for every rank, since torchrun kills the rest as soon as one exits with a failure."""
         self.gather(None)

@@ -5,7 +5,7 @@ import json
 import time
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import filelock
 import numpy as np
@@ -15,6 +15,8 @@ from vktrain.errors import VktrainError
 from vktrain.record.files import read_json, to_json, write_atomically, write_json
 from vktrain.record.schema import Evaluation, RunRecord, Summary
 from vktrain.typed import build
+
+T = TypeVar("T")
 
 FORMAT = 1
 METRICS = "metrics.jsonl"
@@ -61,12 +63,21 @@ class RunDirectory:
         return (self.path / "run.json").exists()
 
     def read_run(self) -> RunRecord:
-        path = self.path / "run.json"
-        content = read_json(path, FORMAT)
+        return self._read("run.json", RunRecord)
+
+    def read_summary(self) -> Summary | None:
         try:
-            return build(RunRecord, content)
-        except VktrainError as error:
-            raise VktrainError(f"{path} does not describe a run that can be resumed: {error}") from None
+            return self._read("summary.json", Summary)
+        except VktrainError:
+            # A launch that was killed wrote none, and the next one writes it anew.
+            return None
+
+    def read_alarms(self, kind: type[T]) -> T | None:
+        """Unlike the logs, alarms are never rewound: a fault that was seen stays seen."""
+        return self._read("alarms.json", kind) if (self.path / "alarms.json").exists() else None
+
+    def write_alarms(self, alarms: Any) -> None:
+        write_json(self.path / "alarms.json", FORMAT, alarms)
 
     def write_run(self, record: Any) -> None:
         write_json(self.path / "run.json", FORMAT, record)
@@ -92,6 +103,13 @@ class RunDirectory:
         for path in (self.path / METRICS, self.path / SHADOW):
             if path.exists():
                 _truncate(path, step)
+
+    def _read(self, name: str, kind: type[T]) -> T:
+        content = read_json(self.path / name, FORMAT)
+        try:
+            return build(kind, content)
+        except VktrainError as error:
+            raise VktrainError(f"{self.path / name} is not that of a run that can be resumed: {error}") from None
 
 
 def _truncate(path: Path, step: int) -> None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -11,7 +10,6 @@ Tensors = dict[str, Tensor]
 Function = Callable[[Tensors], Mapping[str, Tensor]]
 
 HOST = torch.device("cpu")
-_GRADIENTS = partial(torch.autograd.grad, allow_unused=True)
 
 
 @dataclass(frozen=True)
@@ -43,7 +41,6 @@ def replay(
     call: Call,
     device: torch.device = HOST,
     dtype: torch.dtype | None = None,
-    differentiate: Callable[..., Sequence[Tensor | None]] = _GRADIENTS,
 ) -> Results:
     """Runs `function` forward and backward on the call's inputs, widened to `dtype` if one is given."""
 
@@ -55,18 +52,14 @@ def replay(
     with torch.enable_grad():
         outputs = dict(function(inputs))
     fed = [name for name in call.output_gradients if outputs[name].requires_grad]
-    found: Sequence[Tensor | None] = [None] * len(call.differentiable)
-    if fed and call.differentiable:
-        found = differentiate(
-            [outputs[name] for name in fed],
-            [inputs[name] for name in call.differentiable],
-            [place(call.output_gradients[name]) for name in fed],
-        )
-    gradients = {
-        name: torch.zeros_like(inputs[name], device=HOST) if gradient is None else gradient.cpu()
-        for name, gradient in zip(call.differentiable, found, strict=True)
-        if call.output_gradients
-    }
+    if fed:
+        # Reentrant checkpoints refuse `torch.autograd.grad`. Edges, unlike tensors, leave torch's modes on.
+        edges = [torch.autograd.graph.get_gradient_edge(outputs[name]) for name in fed]
+        torch.autograd.backward(edges, [place(call.output_gradients[name]) for name in fed])
+    gradients = {}
+    for name in call.differentiable if call.output_gradients else ():
+        found = inputs[name].grad
+        gradients[name] = torch.zeros_like(inputs[name], device=HOST) if found is None else found.to_dense().cpu()
     return Results({name: output.detach().cpu() for name, output in outputs.items()}, gradients)
 
 

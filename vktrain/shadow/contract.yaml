@@ -3,7 +3,7 @@
 # Limits come from the number formats and from healthy runs, never from a fault. "Seen" is the highest value in
 # runs of `benchmarks/detection.py healthy --first-seed 100`, and in two layers of the 46M shape, on a CPU.
 format: 1
-sha256: d8419057a4177e26944e6fffbc5612e36dc538219a476bc2b3e5626150486e01
+sha256: 0331efd70fb4ce82e81b2b198cf1badfff6ea9caea16a1e168454881fa581510
 
 alarm:
   value: 2.0
@@ -91,6 +91,12 @@ limits:
     reason: >-
       The loss is a scalar, so this is 1.25 times the control's error on a typical token. Errors of either sign
       cancel in the mean, which left at most 0.45 of that.
+  evaluation:
+    size: 5
+    peak: 10
+    bias: 4
+    floor: 1.0e-4
+    reason: A forward pass through the whole network, so it has the limits of the step.
   reduce:
     size: 2
     peak: 4

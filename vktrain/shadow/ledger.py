@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 _POLICY = "precision policy"
 # From cause to symptom. A fault that one check finds also shows in those after it, never before.
-CHECKS = ("op", "block", "reduce", "step", "update", "replicas")
+CHECKS = ("op", "block", "reduce", "step", "update", "replicas", "evaluation")
 # Evidence is stored as JSON, which has no infinity.
 _MOST_EVIDENCE = 1e300
 
@@ -52,6 +52,8 @@ class History:
     """All that the ledger knows. It goes into checkpoints as JSON, and is the same on every rank."""
 
     rounds: int = 0
+    #: The backend, ranks and compiler that `seen` speaks of.
+    setup: str = ""
     evidence: dict[str, float] = field(default_factory=dict)
     alarms: dict[str, Alarm] = field(default_factory=dict)
     seen: dict[str, Seen] = field(default_factory=dict)
@@ -83,7 +85,8 @@ class Ledger:
     def enter(self, step: int, observations: Sequence[Observation]) -> list[str]:
         """Takes one round of all ranks' observations. Returns the keys of the alarms that are new."""
         history = self.history
-        history.rounds += 1
+        # The evaluation is judged when a run ends, and is no checked step.
+        history.rounds += any(seen.check != "evaluation" for seen in observations)
         self._cover(step, observations)
         sounding = []
         for observation in observations:
@@ -101,6 +104,14 @@ class Ledger:
             places, ranks = _union(alarm.places, [observation.where]), _union(alarm.ranks, [observation.rank])
             history.alarms[key] = replace(alarm, places=places, ranks=ranks)
         return [key for key in self._in_order() if key not in known]
+
+    def continue_on(self, setup: str) -> None:
+        """Other hardware must earn its own pass. What was found stays found."""
+        history = self.history
+        if history.setup not in ("", setup):
+            self.history = History(alarms=history.alarms, notes=history.notes)
+            self.note(f"before {setup}", f"Earlier steps ran on {history.setup}. The coverage is that of {setup}.")
+        self.history.setup = setup
 
     def note(self, topic: str, text: str) -> None:
         """Something that the reader should know and that is no failure. A topic's first note stands."""
@@ -150,7 +161,8 @@ class Ledger:
         for check in required:
             if missing := sorted(set(range(ranks)) - set(history.seen.get(check, Seen()).ranks)):
                 return "inconclusive", f"the {check} check did not run on {wording.ranks(missing)}"
-        if blind := [kind for kind, informed in history.informed.items() if not informed]:
+        # The evaluation has only one look, at a loss that may by then be too small to measure.
+        if blind := [kind for kind, ok in history.informed.items() if not ok and not kind.startswith("evaluation")]:
             return "inconclusive", f"rounding alone spoils {blind[0]}, so a fault there could not be seen"
         if self.doubts:
             return "inconclusive", (
@@ -158,7 +170,7 @@ class Ledger:
                 "from chance. Run more steps, or set shadow.every=1"
             )
         steps = f"{history.rounds} checked step{'' if history.rounds == 1 else 's'}"
-        last = max(seen.last_step or 0 for seen in history.seen.values())
+        last = max(seen.last_step or 0 for check, seen in history.seen.items() if check != "evaluation")
         return (
             "pass",
             f"no error stood out from rounding in {steps}, up to step {last}, on {wording.ranks(range(ranks))}",
@@ -185,7 +197,7 @@ class Ledger:
     def _ops_cleared(self, alarm: Alarm) -> bool:
         """Whether every op that could be behind the alarm has been checked since it sounded."""
         history, seen = self.history, alarm.observation
-        blocks = set(history.seen["step"].parts) - {"model"} if seen.check == "step" else {seen.where}
+        blocks = set(history.seen.get("step", Seen()).parts) - {"model"} if seen.check == "step" else {seen.where}
         return bool(blocks) and all(history.ops_checked_at.get(block, 0) >= alarm.step for block in blocks)
 
     def _in_order(self) -> list[str]:

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from vktrain.backend.ops import OP_NAMES
@@ -16,19 +18,25 @@ from vktrain.shadow.budget import Account, Budget, Round
 from vktrain.shadow.capsule import Capsule, Origin, free_capsule_path, save_capsule
 from vktrain.shadow.checks.base import Check
 from vktrain.shadow.checks.calls import CallCheck
+from vktrain.shadow.checks.evaluation import check_evaluation
 from vktrain.shadow.checks.ranks import ReduceCheck, ReplicasCheck
 from vktrain.shadow.checks.step import StepCheck
 from vktrain.shadow.checks.update import UpdateCheck
 from vktrain.shadow.contract import Contract
 from vktrain.shadow.figures import Observation
 from vktrain.shadow.journal import Exhibit, Journal
-from vktrain.shadow.ledger import History, Ledger
+from vktrain.shadow.ledger import Alarm, History, Ledger
 from vktrain.shadow.setting import Setting
 from vktrain.train.loop import Observer, Step, train
 from vktrain.train.state import State
 from vktrain.typed import build
 
 _MOST_FOLLOW_UPS = 4
+
+
+@dataclass(frozen=True)
+class _Alarms:
+    alarms: dict[str, Alarm]
 
 
 class RunShadow(Observer):
@@ -73,9 +81,7 @@ class RunShadow(Observer):
     def before_update(self, step: Step, loss: Tensor) -> None:
         self._hooks.close()
         if self._round and self._scaler_will_skip(loss):
-            self._journal.skip_round(step.number, "the gradient overflowed FP16, and the step was not applied")
-            self._owed = self._round
-            self._end_round()
+            self._postpone(step, loss)
         self._each(lambda check, parts: check.before_update(step, parts, loss))
 
     def after_step(self, step: Step, loss: Tensor, update: Update) -> None:
@@ -84,7 +90,7 @@ class RunShadow(Observer):
         self._each(lambda check, parts: check.after_step(step, parts, update))
         with self._setting.clock.pause_for("shadow"):
             failed_before = self.ledger.failed
-            observations = self._journal.close_round(step.number, self._observations, self._exhibit)
+            observations = self._close_round(step.number, self._observations)
             self._owed = {}
             if all(len(self._round.get(name, ())) == len(check.parts) for name, check in self._checks.items()):
                 self._wholly_checked = step.number
@@ -92,7 +98,7 @@ class RunShadow(Observer):
                 self._settle(step.number - self._start)
                 self._owed = self._follow_up(observations, failed_before)
             self._end_round()
-        self.wants_stop = self._setting.config.shadow.on_fail == "stop" and self.ledger.failed and not self._owed
+        self.wants_stop = self._stops_on_failure() and not self._owed
 
     def examine(self, step: Step) -> None:
         """Runs a step that gave a NaN once more, checking everything. The optimizer has applied nothing since."""
@@ -100,10 +106,25 @@ class RunShadow(Observer):
             self._owed, self._examining = self._everything(), True
             train(self._setting.engine, [step], [self])
 
+    def check_evaluation(self, step: int, eval_windows_NW: np.ndarray) -> None:
+        with self._setting.clock.pause_for("shadow"):
+            self._close_round(step, [check_evaluation(self._setting, eval_windows_NW)])
+
+    def begin(self) -> None:
+        """Takes up the run, once its checkpoint is loaded."""
+        config, ledger = self._setting.config, self.ledger
+        if self._start and not ledger.history.setup:
+            ledger.note("late start", f"The first {self._start} steps were trained with the shadow off.")
+        layers = "compiled" if config.compile else "eager"
+        ledger.continue_on(f"{config.backend} x {self._setting.world.size}, {layers}")
+        if stored := self._directory.read_alarms(_Alarms):
+            ledger.history.alarms = stored.alarms | ledger.history.alarms
+            ledger.note("earlier", "Findings of an earlier launch still stand. Only a new out starts without them.")
+
     def summary(self) -> ShadowSummary:
         blocks = list(self._setting.engine.model.blocks)
         parts = {"op": [*OP_NAMES, *blocks]} | dict.fromkeys(self._checks, blocks)
-        return self.ledger.summary(parts, required=parts, ranks=self._setting.world.size)
+        return self.ledger.summary(parts | {"evaluation": ["model"]}, required=parts, ranks=self._setting.world.size)
 
     def state(self) -> State:
         return State(values=plain(self.ledger.history))
@@ -118,6 +139,28 @@ class RunShadow(Observer):
         for name, parts in self._round.items():
             with self._setting.clock.pause_for(name):
                 self._observations += action(self._checks[name], parts) or []
+
+    def _close_round(self, step: int, own: list[Observation]) -> list[Observation]:
+        known = dict(self.ledger.history.alarms)
+        observations = self._journal.close_round(step, own, self._exhibit)
+        if self.ledger.history.alarms != known and self._setting.world.leads:
+            self._directory.write_alarms(_Alarms(self.ledger.history.alarms))
+        return observations
+
+    def _stops_on_failure(self) -> bool:
+        return self._setting.config.shadow.on_fail == "stop" and self.ledger.failed
+
+    def _postpone(self, step: Step, loss: Tensor) -> None:
+        """A step that overflowed FP16 is not judged, but for an op that had no cause to overflow."""
+        self._journal.skip_round(step.number, "the gradient overflowed FP16, and the step was not applied")
+        self._owed = self._round
+        with self._setting.clock.pause_for(self._calls.name):
+            seen = self._calls.before_update(step, self._round.get(self._calls.name, []), loss)
+            needless = list(filter(self._calls.overflowed_needlessly, seen))
+            if any(self._setting.world.gather(bool(needless))):
+                self._close_round(step.number, needless)
+                self.wants_stop = self._stops_on_failure()
+        self._end_round()
 
     def _end_round(self) -> None:
         for check in self._checks.values():

@@ -17,14 +17,15 @@ from vktrain.shadow.rounding import round_to
 
 Formats = Callable[[str, torch.dtype], OpFormats | None]
 
-
-def undeclared(op: str, dtype: torch.dtype) -> None:
-    """The `Formats` of a backend whose ops round only to their tensors' dtype."""
+_LOG2_E = 1.4426950408889634
+_FP32_STEP = 2.0**-23
 
 
 class ReferenceOps(Ops):
-    def __init__(self, formats: Formats = undeclared) -> None:
-        self._formats = formats
+    def __init__(self, formats: Formats | None = None) -> None:
+        """Given a backend's `formats`, this is the control."""
+        self._is_control = formats is not None
+        self._formats = formats or (lambda op, dtype: None)
 
     def embedding(self, ids: Tensor, weight: Tensor) -> Tensor:
         # Unlike weight[ids], index_select has a gradient that repeats from run to run.
@@ -70,8 +71,14 @@ class ReferenceOps(Ops):
 
     def token_logprobs(self, logits: Tensor, targets: Tensor) -> Tensor:
         def spelled(logits: Tensor) -> Tensor:
-            shifted = logits - logits.detach().amax(-1, keepdim=True)
-            return shifted.gather(-1, targets[..., None])[..., 0] - shifted.exp().sum(-1).log()
+            top = logits.detach().amax(-1)
+            shifted = logits - top[..., None]
+            normaliser = shifted.exp().sum(-1).log()
+            if self._is_control:
+                # A kernel may hold the normaliser in FP32 at the size of the logits. That error is all there is
+                # to see of a token that the model is sure of, so the control has it in full, and not by luck.
+                normaliser = normaliser + _FP32_STEP * (top.abs() + 4) * (1 + normaliser - normaliser.detach())
+            return shifted.gather(-1, targets[..., None])[..., 0] - normaliser
 
         return self._run("token_logprobs", spelled, logits, keep_wide=True)
 
@@ -107,9 +114,6 @@ def masked_attention(
     probabilities = weights / weights.detach().sum(-1, keepdim=True)
     # The divisor is 1. Its gradient is the row sum, which autograd thus takes from the rounded output.
     return stored(stored(probabilities) @ v) / probabilities.sum(-1, keepdim=True)
-
-
-_LOG2_E = 1.4426950408889634
 
 
 def _stored(x: Tensor, dtype: torch.dtype, declared: OpFormats | None) -> Tensor:

@@ -5,12 +5,15 @@ from dataclasses import dataclass
 import torch
 
 from vktrain.backend import Backend
+from vktrain.backend.formats import DTYPES
 from vktrain.config import Config, Precision
 from vktrain.data.layout import Layout
 from vktrain.engine.protocol import Engine
 from vktrain.engine.world import World
 from vktrain.errors import VktrainError
-from vktrain.shadow.call import HOST
+from vktrain.model.blocks import Arithmetic
+from vktrain.shadow.call import HOST, reference_dtype
+from vktrain.shadow.reference import ReferenceOps
 from vktrain.shadow.whole import resident_bytes, rows_per_chunk
 from vktrain.train.clock import Clock
 
@@ -35,6 +38,14 @@ class Setting:
     @property
     def rows(self) -> int:
         return rows_per_chunk(self.config.seq_len, self.layout.rows)
+
+    def reference_and_control(self) -> tuple[Arithmetic, Arithmetic]:
+        """For a whole pass on `device`."""
+        dtype = DTYPES[self.precision]
+        return (
+            Arithmetic(ReferenceOps(), self.config.model, reference_dtype(dtype, self.device)),
+            Arithmetic(ReferenceOps(self.backend.formats), self.config.model, dtype),
+        )
 
     def free_bytes(self) -> int | None:
         """On `device`, if the backend can tell."""

@@ -1,13 +1,15 @@
 """`block`: the block that really ran, compiled or not. `op`: each op in an eager rerun of that block."""
 
 import copy
+import math
 from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from vktrain.backend import Ops
@@ -21,6 +23,9 @@ from vktrain.shadow.setting import Setting
 from vktrain.shadow.subject import Judged, Subject, argument_names, block_outputs, judge, op_argument_names
 from vktrain.shadow.tap import Tap
 from vktrain.train.loop import Step
+
+# Not even the product of two such values overflows.
+_SAFE_IN_FP16 = math.sqrt(torch.finfo(torch.float16).max)
 
 
 class CallCheck(Check):
@@ -49,6 +54,20 @@ class CallCheck(Check):
         blocks = self.setting.engine.model.blocks
         return [seen for name in parts for seen in self._check(name, blocks[name], self._taps.pop(name).close())]
 
+    def overflowed_needlessly(self, seen: Observation) -> bool:
+        """Whether an op gave NaN or infinity although all that it was given and owed is far inside FP16's range."""
+        if seen.check != "op" or seen.figures.standing != "broken":
+            return False
+        judged = self.suspects[seen.where, seen.op, seen.call]
+        groups = (
+            judged.call.inputs,
+            judged.call.output_gradients,
+            judged.reference.outputs,
+            judged.reference.gradients,
+        )
+        floats = (tensor for group in groups for tensor in group.values() if tensor.is_floating_point())
+        return all(tensor.abs().max() < _SAFE_IN_FP16 for tensor in floats)
+
     def forget(self) -> None:
         self._taps, self.suspects, self.rerun_failed = {}, {}, {}
 
@@ -74,7 +93,10 @@ class CallCheck(Check):
         setting = self.setting
         subject = Subject(setting.config.model, setting.precision, name)
         spy = _Spy(block.using.ops, subject)
-        rerun = replay(subject.function(spy.ops), call, setting.backend.device)
+        device = setting.backend.device
+        # A kernel that rounds at random must find the generators as it left them.
+        with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+            rerun = replay(subject.function(spy), call, device)
         observations = []
         while spy.taps:
             op, tap = spy.taps.pop(0)
@@ -93,24 +115,29 @@ class CallCheck(Check):
         return observations
 
 
-class _Spy:
-    """A copy of a backend's ops that taps every call, also those that one op makes to another."""
+class _Spy(Ops):
+    """Taps each call that vktrain makes to a backend's ops. What those do inside is their own business."""
 
     def __init__(self, ops: Ops, block: Subject) -> None:
-        self.ops = copy.copy(ops)
         self.taps: list[tuple[Subject, Tap]] = []
         self._block = block
         self._calls: Counter[str] = Counter()
+        # A rerun must not advance state that the live ops keep, such as a history of scales.
+        with suppress(Exception):
+            ops = copy.deepcopy(ops)
         for op in OP_NAMES:
-            setattr(self.ops, op, partial(self._call, op, getattr(self.ops, op)))
+            kernel = getattr(ops, op)
+            if getattr(kernel, "__func__", None) is Ops.linear_logprobs:
+                kernel = super().linear_logprobs
+            setattr(self, op, partial(self._call, op, kernel))
 
-    def _call(self, op: str, kernel: Callable[..., Tensor], *positional: Any, **named: Any) -> Tensor:
-        arguments = dict(zip(op_argument_names(op), positional, strict=False)) | named
+    def _call(self, op: str, kernel: Callable[..., Tensor], *positional: Any) -> Tensor:
+        arguments = dict(zip(op_argument_names(op), positional, strict=False))
         constants = {name: value for name, value in arguments.items() if isinstance(value, float)}
         self._calls[op] += 1
         subject = replace(self._block, op=op, call=self._calls[op], constants=constants)
         tap = Tap({name: value for name, value in arguments.items() if isinstance(value, Tensor)})
-        output = kernel(*positional, **named)
+        output = kernel(*positional)
         tap.returned({"out": output})
         self.taps.append((subject, tap))
         return output

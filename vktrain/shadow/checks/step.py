@@ -5,12 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from vktrain.backend.formats import DTYPES
-from vktrain.model.blocks import Arithmetic
-from vktrain.shadow.call import reference_dtype
 from vktrain.shadow.checks.base import Check, place_of
 from vktrain.shadow.figures import Observation, measure
-from vktrain.shadow.reference import ReferenceOps
 from vktrain.shadow.setting import Setting
 from vktrain.shadow.whole import WholeStep, chunks_of, weighted_sum
 from vktrain.train.loop import Step
@@ -26,15 +22,11 @@ class StepCheck(Check):
 
     def before_update(self, step: Step, parts: Sequence[str], loss: Tensor) -> list[Observation]:
         setting = self.setting
-        engine, world, model, device = setting.engine, setting.world, setting.config.model, setting.device
-        dtype, scale, paged = DTYPES[setting.precision], engine.optimizer.loss_scale.item(), setting.paged()
+        engine, world, device = setting.engine, setting.world, setting.device
+        scale, paged = engine.optimizer.loss_scale.item(), setting.paged()
         chunks = chunks_of(step.batch, setting.rows, world, device)
         reference, control = (
-            WholeStep(using, engine.weights(), device, paged)
-            for using in (
-                Arithmetic(ReferenceOps(), model, reference_dtype(dtype, device)),
-                Arithmetic(ReferenceOps(setting.backend.formats), model, dtype),
-            )
+            WholeStep(using, engine.weights(), device, paged) for using in setting.reference_and_control()
         )
         consumed, observations = engine.gradients(), []
         with setting.backend.full_precision():

@@ -14,6 +14,8 @@ from vktrain.shadow.figures import Observation, measure
 from vktrain.shadow.setting import Setting
 from vktrain.train.loop import Step
 
+# Above this, the sum of squares overflows in any implementation.
+_LARGEST_FP32_NORM = math.sqrt(torch.finfo(torch.float32).max) / 2
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
@@ -41,12 +43,14 @@ class UpdateCheck(Check):
         return []
 
     def after_step(self, step: Step, parts: Sequence[str], update: Update) -> list[Observation]:
-        if update.halted:
+        if not self._grad_norm * self._loss_scale < _LARGEST_FP32_NORM:
             return []
         engine = self.setting.engine
         norm = torch.tensor(self._grad_norm, dtype=torch.float64)
         figures = measure(update.grad_norm.cpu(), norm, norm.float())
         observations = [Observation(self.name, "clip", None, "model", "gradient norm", figures)]
+        if update.halted:
+            return observations
         # The norm has been judged, so its rounding need not cloud what follows.
         factor = clip_factor(self.setting.config.optimizer, update.grad_norm.item()) / self._loss_scale
         weights = engine.weights()

@@ -1,12 +1,11 @@
 """Replays one recorded module call as the reference and as the control, and measures the live results."""
 
 import math
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from vktrain.errors import describe
 from vktrain.shadow.call import Call, Results, Tensors, replay
@@ -102,12 +101,4 @@ class Judge:
 
         host = Host(wide, recording.device_type, self.live, self.allowed_bytes, nudge)
         with host.running():
-            return replay(function, call, dtype=wide, differentiate=_by_accumulation), host
-
-
-def _by_accumulation(
-    outputs: Sequence[Tensor], inputs: Sequence[Tensor], gradients: Sequence[Tensor]
-) -> list[Tensor | None]:
-    """Reentrant checkpoints refuse `torch.autograd.grad`. Edges, unlike tensors, leave the host's modes on."""
-    torch.autograd.backward([torch.autograd.graph.get_gradient_edge(output) for output in outputs], gradients)
-    return [None if tensor.grad is None else tensor.grad.to_dense() for tensor in inputs]
+            return replay(function, call, dtype=wide), host
