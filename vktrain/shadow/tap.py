@@ -18,7 +18,7 @@ class Tap:
 
     A hook on an input would see the sum over all of that tensor's uses. So gradients are read on the edges
     by which the call's own autograd nodes reach its inputs, which is right for tied weights and residual
-    streams too.
+    streams too. An output's gradient is read as its node receives it, after any hooks on the tensor.
     """
 
     def __init__(self, inputs: Mapping[str, Tensor], timer: Timer = nullcontext) -> None:
@@ -35,7 +35,8 @@ class Tap:
                 self.call.outputs[name] = copy_as_laid_out(output)
                 # An input that is handed straight back is no part of this call's backward.
                 if output.grad_fn is not None and (output.grad_fn, output.output_nr) not in self._inputs:
-                    self._hooks.enter_context(output.register_hook(partial(self._output_gradient, name)))
+                    hook = partial(self._output_gradient, name, output.output_nr)
+                    self._hooks.enter_context(output.grad_fn.register_prehook(hook))
                     nodes.append(output.grad_fn)
             self._tap_edges(nodes)
             self._inputs = {}
@@ -66,8 +67,8 @@ class Tap:
             return None
         return self._inputs.get(node.next_functions[0])
 
-    def _output_gradient(self, name: str, gradient: Tensor | None) -> None:
-        self._add(self.call.output_gradients, name, gradient)
+    def _output_gradient(self, name: str, output_nr: int, gradients: tuple[Tensor | None, ...]) -> None:
+        self._add(self.call.output_gradients, name, gradients[output_nr])
 
     def _input_gradients(self, slots: dict[int, str], gradients: tuple[Tensor | None, ...], _: object) -> None:
         for slot, name in slots.items():

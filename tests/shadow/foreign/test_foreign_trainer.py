@@ -18,7 +18,8 @@ def test_a_healthy_trainer_passes_and_trains_to_the_same_bits(tmp_path, settings
     history = run_trainer(alone, tmp_path, [], **settings).state.log_history
     assert (shadow.verdict, shadow.unchecked) == ("pass", {}), shadow.reason
     assert same_bits(watched, alone)
-    assert {row["step"] for row in rows(out, "shadow.jsonl")} == {1, 3}
+    # The warm-up's first step has a learning rate of 0, so the second is checked too.
+    assert {row["step"] for row in rows(out, "shadow.jsonl")} == {1, 2, 3}
     assert column(out, "loss") == [entry["loss"] for entry in history if "loss" in entry]
     summary = json.loads((out / "summary.json").read_text())
     assert (summary["status"], summary["steps"]) == ("finished", 4)

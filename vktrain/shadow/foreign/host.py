@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from vktrain.shadow.foreign import tf32
 from vktrain.shadow.foreign.kinks import KINKS, nudged
 from vktrain.shadow.foreign.memory import too_large
 from vktrain.shadow.foreign.structure import CannotCheckError
@@ -21,10 +22,6 @@ from vktrain.shadow.reference import masked_attention
 
 aten = torch.ops.aten
 _NARROW = (torch.bfloat16, torch.float16)
-_PRODUCTS = {
-    *(aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.addbmm, aten.mv, aten.addmv, aten.dot),
-    *(aten.convolution, aten.convolution_backward),
-}
 _EXACT = {aten.clone, aten.copy_, aten.empty, aten.zeros}
 _RANDOM = "it draws random numbers, as dropout does"
 
@@ -33,17 +30,33 @@ class Host:
     """With `wide`, everything is computed in that dtype, whatever the code casts to: the reference.
 
     Without, tensors have the dtypes that the code gives them, and products accumulate in FP32: the control.
-    `nudge` is one of `kinks.NUDGES`, or 0.
+    `nudge` is one of `kinks.NUDGES`, or 0. `in_tf32` has the kinds of FP32 product that the control computes in TF32.
     """
 
-    def __init__(self, wide: torch.dtype | None, device_type: str, live: set[int], allowed: int, nudge: int) -> None:
-        self._functions, self._operators = _Functions(wide, device_type), _Operators(wide, live, nudge)
+    def __init__(
+        self,
+        wide: torch.dtype | None,
+        device_type: str,
+        live: set[int],
+        allowed: int,
+        nudge: int,
+        in_tf32: frozenset[str],
+    ) -> None:
+        in_tf32 = frozenset() if wide else in_tf32
+        # Only the control of a call that ran on the host should follow the host's own flags.
+        in_fp64 = tf32.host_may_round() and (wide is not None or device_type != "cpu")
+        self._functions = _Functions(wide, device_type, tf32.MATMULS in in_tf32)
+        self._operators = _Operators(wide, live, nudge, in_tf32, in_fp64)
         self._device_type, self._allowed, self._saved = device_type, allowed, 0
 
     @property
     def narrow(self) -> torch.dtype | None:
-        """The 16-bit dtype that the code used, if any."""
-        return self._operators.narrow
+        """The 16-bit dtype that the code used, if any. TF32 counts as FP16, whose mantissa it has."""
+        return self._operators.rounding
+
+    @property
+    def used_tf32(self) -> set[str]:
+        return self._operators.used_tf32
 
     @property
     def has_kinks(self) -> bool:
@@ -72,15 +85,17 @@ class Host:
 class _Functions(TorchFunctionMode):
     """Above autograd: decides on autocast, which the code may turn on for itself, and spells attention out."""
 
-    def __init__(self, wide: torch.dtype | None, device_type: str) -> None:
+    def __init__(self, wide: torch.dtype | None, device_type: str, spell_lstm: bool) -> None:
         super().__init__()
-        self._wide, self._device_type = wide, device_type
+        self._wide, self._device_type, self._spell_lstm = wide, device_type, spell_lstm
 
     def __torch_function__(self, func: Any, kinds: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         if func is F.scaled_dot_product_attention:
             func = _attention
         elif func is F.multi_head_attention_forward:
             func = _with_spelled_attention(func)
+        elif func is torch.lstm and self._spell_lstm:
+            func = _lstm
         was = torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu")
         if self._wide:
             torch.set_autocast_enabled("cpu", False)
@@ -97,11 +112,19 @@ class _Functions(TorchFunctionMode):
 class _Operators(TorchDispatchMode):
     """Below autograd, so it sees the backward pass too."""
 
-    def __init__(self, wide: torch.dtype | None, live: set[int], nudge: int) -> None:
+    def __init__(
+        self, wide: torch.dtype | None, live: set[int], nudge: int, in_tf32: frozenset[str], in_fp64: bool
+    ) -> None:
         super().__init__()
-        self.narrow: torch.dtype | None = None
+        self.used_tf32: set[str] = set()
+        self._narrow: torch.dtype | None = None
         self.has_kinks = self._has_rounded = False
         self._wide, self._live, self._nudge = wide, live, nudge
+        self._in_tf32, self._accumulator = in_tf32, torch.float64 if in_fp64 else torch.float32
+
+    @property
+    def rounding(self) -> torch.dtype | None:
+        return self._narrow or (torch.float16 if self.used_tf32 else None)
 
     def __torch_dispatch__(self, func: Any, kinds: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -114,11 +137,11 @@ class _Operators(TorchDispatchMode):
         if any(id(tensor) in self._live for tensor in tensors):
             raise CannotCheckError("its code reaches the live model through a closure or a global, not through self")
         narrow = next((tensor.dtype for tensor in tensors if tensor.dtype in _NARROW), None)
-        self.narrow = self.narrow or narrow
+        self._narrow = self._narrow or narrow
         # A kink that acts on the call's own input sees the same numbers everywhere.
         if func.overloadpacket in KINKS and self._has_rounded:
             self.has_kinks = True
-            args = nudged(func, args, self._nudge, self.narrow) if self._nudge else args
+            args = nudged(func, args, self._nudge, self.rounding) if self._nudge else args
         elif not func.is_view and func.overloadpacket not in _EXACT and func.overloadpacket not in KINKS:
             self._has_rounded = True
         if self._wide:
@@ -126,11 +149,29 @@ class _Operators(TorchDispatchMode):
                 raise CannotCheckError("it reads the bits of its numbers")
             if kwargs.get("dtype") is not None and kwargs["dtype"].is_floating_point:
                 kwargs = kwargs | {"dtype": self._wide}
-        elif narrow and func.overloadpacket in _PRODUCTS and not func._schema.is_mutable:
-            return tree_map_only(
-                Tensor, lambda t: t.to(narrow), func(*tree_map_only(Tensor, Tensor.float, args), **kwargs)
-            )
+        if func.overloadpacket in tf32.PRODUCTS and not func._schema.is_mutable:
+            dtype = narrow or tensors[0].dtype
+            if dtype in (*_NARROW, torch.float32):
+                return self._product(func, args, kwargs, dtype)
         return func(*args, **kwargs)
+
+    def _product(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], dtype: torch.dtype) -> Any:
+        kind, _ = tf32.PRODUCTS[func.overloadpacket]
+        if dtype == torch.float32 and kind in self._in_tf32:
+            self.used_tf32.add(kind)
+            args = tf32.truncated(func, args)
+        result = func(*tree_map_only(Tensor, lambda tensor: tensor.to(self._accumulator), args), **kwargs)
+        return tree_map_only(Tensor, lambda tensor: tensor.to(dtype), result)
+
+
+def _lstm(*arguments: Any, **keywords: Any) -> Any:
+    """Without oneDNN, whose fused layer would hide its matmuls."""
+    was = torch._C._get_mkldnn_enabled()
+    torch._C._set_mkldnn_enabled(False)
+    try:
+        return torch.lstm(*arguments, **keywords)
+    finally:
+        torch._C._set_mkldnn_enabled(was)
 
 
 def _attention(

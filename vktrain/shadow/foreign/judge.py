@@ -28,6 +28,8 @@ class Judge:
     #: The ids of the live model's tensors.
     live: set[int]
     allowed_bytes: int
+    #: Gathers the kinds of product that a control computed in TF32.
+    used_tf32: set[str]
 
     def observe(self, recording: Recording, call: Call) -> list[Observation]:
         if not any(map(is_real_or_complex, call.outputs.values())):
@@ -37,6 +39,7 @@ class Judge:
             module, call = stand_in(self.trusted.get(recording.part.path), recording, call)
         try:
             control, host = self._replay(recording, module, call, None)
+            self.used_tf32.update(host.used_tf32)
             reference = self._reference(recording, module, call, host.narrow)
             observations = self._measure(recording.part, call, reference, control, host.narrow)
             for nudge in NUDGES if host.has_kinks else ():
@@ -97,8 +100,12 @@ class Judge:
                 outputs = outputs_of(copy(*positional.values(), **keywords))
             if missing := call.output_gradients.keys() - outputs.keys():
                 raise CannotCheckError(f"the reference's module returns no {min(missing)}")
+            # The tap reads gradients on the near side of any hooks on the call's inputs and outputs.
+            for tensor in (*tensors.values(), *(outputs[name] for name in call.output_gradients)):
+                if tensor._backward_hooks:
+                    tensor._backward_hooks.clear()
             return outputs
 
-        host = Host(wide, recording.device_type, self.live, self.allowed_bytes, nudge)
+        host = Host(wide, recording.device_type, self.live, self.allowed_bytes, nudge, recording.tf32)
         with host.running():
             return replay(function, call, dtype=wide), host

@@ -35,6 +35,7 @@ class ModuleTap(Tap):
         self._outputs: dict[Edge, str] = {}
         self._used_outside: set[str] = set()
         self._from_within: Tensors = {}
+        self._tensor_hooks: dict[str, Mapping[int, object]] = {}
         self._open_functions = 0
 
     def returned(self, outputs: Mapping[str, Tensor]) -> None:
@@ -46,6 +47,7 @@ class ModuleTap(Tap):
         self._outputs = {edge: name for edge, name in edges.items() if edge not in self._inputs}
         if self._find_nodes():
             self._tap_within()
+            self._tensor_hooks = {name: _hooks_on(distinct[name]) for name in self._outputs.values()}
         elif any(tensor._version != version for _, tensor, version in self._live):
             self.forward_only = _SIDE_DOOR
             distinct = {name: output.detach() for name, output in distinct.items()}
@@ -58,6 +60,8 @@ class ModuleTap(Tap):
         """Takes the graph of a backward pass that is about to run."""
         if not self._nodes:
             return
+        # What a hook adds to an output's gradient comes from outside too.
+        self._used_outside |= {name for name, hooks in self._tensor_hooks.items() if hooks}
         for edge, nodes in senders.items():
             if edge[0] in self._nodes and not self._nodes.issuperset(nodes):
                 if edge in self._outputs:
@@ -75,6 +79,7 @@ class ModuleTap(Tap):
             within = self._from_within[name]
             arrived[name] = torch.where(within.isfinite(), arrived[name].float() - within, 0.0)
         self._nodes, self._outputs, self._from_within, self._live = set(), {}, {}, []
+        self._tensor_hooks = {}
         if self.forward_only or not arrived:
             return Call(call.inputs, call.differentiable, call.outputs)
         return Call(call.inputs, call.differentiable, call.outputs, arrived, call.gradients)
@@ -122,3 +127,10 @@ class ModuleTap(Tap):
     def _nested_gradient(self, name: str, gradient: Tensor | None) -> None:
         if self._open_functions:
             self._add(self.call.gradients, name, gradient)
+
+
+def _hooks_on(tensor: Tensor) -> Mapping[int, object]:
+    """The registry, which also shows hooks that come later, and does not keep the tensor alive."""
+    tensor.register_hook(lambda gradient: None).remove()
+    assert tensor._backward_hooks is not None
+    return tensor._backward_hooks

@@ -12,7 +12,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import _disable_current_modes
 
 from vktrain.errors import describe
-from vktrain.shadow.call import Tensors
+from vktrain.shadow.call import HOST, Tensors
+from vktrain.shadow.foreign import tf32
 from vktrain.shadow.foreign.backward import Senders
 from vktrain.shadow.foreign.gaps import Gap, Gaps
 from vktrain.shadow.foreign.hooks import hooked
@@ -36,6 +37,8 @@ class Recording:
     autocast: torch.dtype | None
     #: By path, the autocast that each of the model's modules was first called under.
     autocasts: dict[str, torch.dtype | None]
+    #: The kinds of FP32 product that the device was allowed to compute in TF32.
+    tf32: frozenset[str]
     tap: ModuleTap
 
 
@@ -75,11 +78,20 @@ class Recorder:
                 gap = Gap("it is compiled, and hooks there would change the result", part.ancestors)
             elif part.name in self._enclosed:
                 gap = Gap("it ran only with gradients off", self._enclosed[part.name])
+            elif (within := self._around_descendants(part)) is not None:
+                why = "modules within it ran, but no call to it was seen: call the module itself, not its forward()"
+                gap = Gap(why, within)
             else:
                 worked = any(id(weight) in with_gradient for weight in part.module.parameters(recurse=False))
                 why = "no call to it was seen: it is unused, used only for its weights, or called by compiled code"
                 gap = Gap(why, part.ancestors if worked else (), idle=not worked)
             self._gaps.miss(part.name, gap)
+
+    def _around_descendants(self, part: Part) -> tuple[str, ...] | None:
+        """The modules whose calls enclosed all that ran within `part`. None if nothing did."""
+        inner = {other.name for other in self._parts if part.name in other.ancestors}
+        stacks = [stack for name, stack in self._enclosed.items() if name in inner]
+        return tuple(name for name in stacks[0] if all(name in stack for stack in stacks)) if stacks else None
 
     def _watch(self, part: Part, hooks: ExitStack) -> None:
         entry = part.entry
@@ -142,13 +154,14 @@ class Recorder:
         for name, tensor in inputs.items():
             if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided or tensor.is_meta:
                 raise CannotCheckError(f"{name} is not a plain dense tensor")
-        device_type = next((t.device.type for t in inputs.values() if t.device.type != "cpu"), "cpu")
-        autocast = _autocast(device_type)
+        device = next((tensor.device for tensor in inputs.values() if not tensor.is_cpu), HOST)
+        autocast = _autocast(device.type)
         self.dtypes.add(autocast)
         if not self._sweep.take(part.name, 2 * wide_bytes(inputs.values())):
             self._gaps.missed.setdefault(part.name, Gap("its turn for the host's memory has not come yet", within))
             return None
-        return Recording(part, within, module, given, state, device_type, autocast, self._autocasts, ModuleTap(inputs))
+        in_tf32, tap = tf32.allowed(device, part.module), ModuleTap(inputs)
+        return Recording(part, within, module, given, state, device.type, autocast, self._autocasts, in_tf32, tap)
 
     @contextmanager
     def _aside(self, part: Part) -> Iterator[None]:

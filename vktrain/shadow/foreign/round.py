@@ -46,6 +46,10 @@ class Watched:
 class Round:
     def __init__(self, watched: Watched) -> None:
         self._watched = watched
+        #: Whether the update changed the weights enough to be judged, as far as is known.
+        self.moved = False
+        #: The kinds of product that the controls computed in TF32.
+        self.used_tf32: set[str] = set()
         watched.calls.begin_step()
         watched.weights.begin_step()
         self._sharded = is_sharded(watched.model)
@@ -99,9 +103,19 @@ class Round:
             gaps.miss("the update of other parameters", Gap("they are in the optimizer, but not in the model"))
 
     def after_update(self) -> None:
+        watched = self._watched
+        self.moved = not self._updates and any(group.get("lr") != 0 for group in watched.optimizer.param_groups)
         for name, (update, weight) in self._updates.items():
-            self._observations += update.observations(name, self._watched.optimizer, weight)
-            self._watched.gaps.checked.add(f"the update of {name}")
+            observations = update.observations(name, watched.optimizer, weight)
+            self._observations += observations
+            change = observations[0].figures
+            stands_out = change.norm > 0 and change.control_error < watched.contract.uninformative_error.value
+            self.moved = self.moved or (stands_out and not update.blank_because())
+        # In BF16 some weights never move, and that is the precision's doing. If none does, the step was too small.
+        lost = None if self.moved else "it was lost in the rounding of the weight"
+        for name, (update, _) in self._updates.items():
+            watched.gaps.checked.add(f"the update of {name}")
+            watched.gaps.blanks.enter(f"the update of {name}", "weight", update.blank_because() or lost)
         self._updates = {}
 
     def observe(self, updated: bool) -> list[Observation]:
@@ -143,7 +157,7 @@ class Round:
         watched, recordings = self._watched, self._recorder.recordings
         trusted = None if watched.reference is None else {p.path: p.module for p in parts_of(watched.reference)}
         live = set(map(id, state_of(watched.model).values()))
-        judge = Judge(watched.contract, trusted, live, watched.calls.allowed)
+        judge = Judge(watched.contract, trusted, live, watched.calls.allowed, self.used_tf32)
         while recordings:
             name = next(iter(recordings))
             recording = recordings.pop(name)
@@ -151,6 +165,7 @@ class Round:
             why = recording.tap.forward_only
             try:
                 yield from judge.observe(recording, call)
+                watched.gaps.blanks.enter_call(name, call)
             except CannotCheckError as error:
                 why = str(error)
             if why:

@@ -45,7 +45,7 @@ class Update:
         )
 
     def observations(self, name: str, optimizer: Optimizer, weight: Tensor) -> list[Observation]:
-        """After the step."""
+        """After the step. The first is of the weight's change."""
         # The control rounds each result to the weight's dtype, as an optimizer without master weights does.
         reference, control = self._apply(torch.float64), self._apply(self.weight.dtype)
         state = optimizer.state.get(weight, {})
@@ -56,6 +56,12 @@ class Update:
         where, key = place_of(name)
         figures = {f"{key}/{part}".rstrip("/"): measure(got[part], reference[part], control[part]) for part in got}
         return [Observation("update", self.rule, None, where, label, seen) for label, seen in figures.items()]
+
+    def blank_because(self) -> str | None:
+        """Why a wrong step would have given the same weight, if so."""
+        if not self.settings["lr"]:
+            return "its learning rate was 0"
+        return None if self.gradient.any() else "its gradient was all zeros"
 
     def _apply(self, dtype: torch.dtype) -> Tensors:
         """The new state, and under "" the new weight."""

@@ -65,7 +65,7 @@ class ModuleLedger(Ledger):
             by_reason[why].append(name)
         notes = [f"Not checked: {wording.listing(names)}: {why}." for why, names in by_reason.items()]
         summary = replace(summary, notes=(*summary.notes, *notes))
-        if summary.verdict == "fail" or not summary.checks:
+        if summary.verdict == "fail" or not (summary.checks or self._open):
             return summary
         if lack := self._short_of_a_pass(unfinished):
             return replace(summary, verdict="inconclusive", reason=f"no fault was found, but {lack}")

@@ -16,7 +16,7 @@ from vktrain.errors import VktrainError, describe
 from vktrain.record.schema import ShadowSummary, Status
 from vktrain.shadow.checks.base import place_of
 from vktrain.shadow.contract import load_contract
-from vktrain.shadow.foreign import memory
+from vktrain.shadow.foreign import memory, tf32
 from vktrain.shadow.foreign.diary import Diary
 from vktrain.shadow.foreign.gaps import Gaps
 from vktrain.shadow.foreign.modules import bare, is_sharded, parts_of, require_same_weights, weights_of
@@ -161,14 +161,17 @@ class Watcher:
     def _judge(self, ended: Round, updated: bool) -> None:
         watched, ledger = self._watched, self.ledger
         self._journal.close_round(self.steps + 1, ended.observe(updated), lambda seen, finding: Exhibit())
-        ledger.share(watched.gaps)
         unfinished = any(watched.world.gather(watched.calls.unfinished or watched.weights.unfinished))
         for sweep in (watched.calls, watched.weights):
             sweep.end_step(unfinished)
         self._swept = self._swept or not unfinished
+        blank = any(watched.world.gather(watched.gaps.blanks.end_step(ended.moved, not unfinished)))
+        ledger.share(watched.gaps)
+        if kinds := {kind for used in watched.world.gather(sorted(ended.used_tf32)) for kind in used}:
+            ledger.note("tf32", tf32.note(sorted(kinds)))
         # A doubt is settled at once, since the next check may be hours away.
         self._follow_ups = self._follow_ups + 1 if ledger.doubts and not ledger.failed else 0
-        self._owed = unfinished or 0 < self._follow_ups <= _MOST_FOLLOW_UPS
+        self._owed = unfinished or (blank and not ledger.failed) or 0 < self._follow_ups <= _MOST_FOLLOW_UPS
         self.summary = self._conclude()
 
     def _conclude(self) -> ShadowSummary:
