@@ -1,5 +1,6 @@
 """What all commands share: joining the ranks, where output goes, and how a failure ends."""
 
+import atexit
 import logging
 import os
 import sys
@@ -61,6 +62,8 @@ def launch(command: Callable[["World"], Outcome], as_json: bool) -> NoReturn:
         _show(outcome, as_json)
     if in_step:
         world.leave()
+        if world.size > 1:
+            _exit_without_teardown(outcome.code)
     raise typer.Exit(outcome.code)
 
 
@@ -75,6 +78,14 @@ def launch_alone(command: Callable[[], Outcome], as_json: bool) -> NoReturn:
     if "TORCHELASTIC_RUN_ID" not in os.environ or os.environ.get("RANK") == "0":
         _show(outcome, as_json)
     raise typer.Exit(outcome.code)
+
+
+def _exit_without_teardown(code: int) -> NoReturn:
+    """A collective's threads can outlive it, and abort a finished run if the interpreter is torn down under them."""
+    atexit._run_exitfuncs()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(code)
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:
