@@ -20,7 +20,7 @@ class CpuBackend(Backend):
     tested_on: str | None = "AMD EPYC (x86-64, AVX2)"
     deterministic_by_default = True
     fused_optimizer = True
-    # About five minutes on two cores, where compiling takes half a minute and saves a tenth.
+    # About five minutes on two cores, where compiling takes half a minute.
     compile_pays_from_flops = 3e13
 
     def start(self, local_rank: int, deterministic: bool) -> None:
