@@ -11,7 +11,7 @@ from vktrain.errors import VktrainError
 from vktrain.evidence.logs.judge import compare_logs
 from vktrain.evidence.logs.read import read_log
 
-DATA = Path(os.environ.get("VKTRAIN_TEST_DATA", "/nonexistent"))
+DATA = Path(os.environ.get("VKTRAIN_TEST_DATA", "/nonexistent")).resolve()
 pytestmark = pytest.mark.skipif(
     not (DATA / "logs").is_dir(),
     reason="needs the public test logs: set VKTRAIN_TEST_DATA to the folder that holds logs/ and SOURCES.md",
