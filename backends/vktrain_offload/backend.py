@@ -4,7 +4,7 @@ import torch
 
 from vktrain.backend import NumberFormat, OpFormats, Ops
 from vktrain_cpu import CpuBackend
-from vktrain_offload.matmul import Chip
+from vktrain_offload.chip import Chip
 from vktrain_offload.ops import InvariantOffloadOps, OffloadOps
 
 

@@ -10,21 +10,34 @@ from torch import Tensor
 
 from vktrain.backend import InvariantOps
 from vktrain_cpu import CpuOps
-from vktrain_offload.matmul import TILE, Chip, product
+from vktrain_offload.chip import TILE, Chip, as_resident
+from vktrain_offload.matmul import prepare, product
+from vktrain_offload.weights import WeightCache
 
 
 class OffloadedLinear:
+    _exact = False
+
     def __init__(self, chip: Chip) -> None:
-        self.chip = chip
+        self.chip = as_resident(chip)
+        self._weights = WeightCache(self.chip, self._exact)
 
     def linear(self, x: Tensor, weight: Tensor) -> Tensor:
         return _OffloadedLinearFunction.apply(x, weight, self)
 
     def token_matmul(self, a_TK: Tensor, b_NK: Tensor) -> Tensor:
-        return product(self.chip, a_TK, b_NK)
+        """a @ b.T, where `b` is a weight or its transpose."""
+        if not (a_TK.numel() and b_NK.numel()):
+            return a_TK.new_zeros(len(a_TK), len(b_NK))
+        weight_NK, tiles = self._weights.operand(b_NK), a_TK.split(TILE) if self._exact else [a_TK]
+        parts = [product(self.chip, prepare(self.chip, tile, self._exact), weight_NK, a_TK.dtype) for tile in tiles]
+        return torch.cat(parts) if len(parts) > 1 else parts[0]
 
     def weight_gradient(self, dy_TN: Tensor, x_TK: Tensor) -> Tensor:
-        return product(self.chip, dy_TN.T, x_TK.T)
+        if not (dy_TN.numel() and x_TK.numel()):
+            return dy_TN.new_zeros(dy_TN.shape[1], x_TK.shape[1])
+        dy_NT, x_KT = (prepare(self.chip, tokens.T, self._exact) for tokens in (dy_TN, x_TK))
+        return product(self.chip, dy_NT, x_KT, dy_TN.dtype)
 
 
 class OffloadOps(OffloadedLinear, CpuOps):
@@ -34,8 +47,10 @@ class OffloadOps(OffloadedLinear, CpuOps):
 class InvariantOffloadOps(OffloadedLinear, InvariantOps):
     """Batch-invariant offload. The chip sums in its own order, so it gets the same problem whatever the layout."""
 
+    _exact = True
+
     def token_matmul(self, a_TK: Tensor, b_NK: Tensor) -> Tensor:
-        return torch.cat([product(self.chip, tile, b_NK) for tile in a_TK.split(TILE)])
+        return super().token_matmul(a_TK.contiguous(), b_NK)
 
     def weight_gradient(self, dy_TN: Tensor, x_TK: Tensor) -> Tensor:
         # Tokens that add nothing are left out, and the rest sorted by their bytes. Adding 0 turns -0 into 0.
@@ -49,8 +64,8 @@ class _OffloadedLinearFunction(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight_NK: Tensor, ops: OffloadedLinear) -> Tensor:
         ctx.save_for_backward(x, weight_NK)
         ctx.ops = ops
-        # The copy keeps the result from being a view, which autograd would forbid callers to change in place.
-        return ops.token_matmul(_flatten_tokens(x), weight_NK).view(*x.shape[:-1], -1).to(x.dtype, copy=True)
+        # Detached, the result is no view, which autograd would forbid callers to change in place.
+        return ops.token_matmul(_flatten_tokens(x), weight_NK).view(*x.shape[:-1], -1).to(x.dtype).detach()
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, Tensor | None, None]:

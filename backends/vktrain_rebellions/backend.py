@@ -9,11 +9,15 @@ import torch
 
 from vktrain.backend import VktrainError
 from vktrain_offload import OffloadBackend
-from vktrain_offload.matmul import TILE
+from vktrain_offload.chip import TILE
 from vktrain_rebellions.chip import Atom, rbln
 
 # For one chip in FP16, from press reports.
 _ATOM_TFLOPS = 32
+# Two names for the list of NPUs that a process sees.
+_VISIBLE = ("RBLN_DEVICES", "RBLN_VISIBLE_DEVICES")
+# These make one device of several NPUs, which they number within that list.
+_GROUPING = ("RBLN_DEVICE_MAP", "RBLN_NPUS_PER_DEVICE")
 
 
 class RebellionsBackend(OffloadBackend):
@@ -32,6 +36,8 @@ class RebellionsBackend(OffloadBackend):
             )
         # Makes errors of compile failures and missing ops.
         os.environ.setdefault("TORCH_RBLN_DISABLE_FALLBACK", "all")
+        # Otherwise every operand comes back to the host to be scanned for NaN, which the offload knows from its norms.
+        os.environ.setdefault("TORCH_RBLN_DEPLOY", "ON")
         try:
             importlib.import_module("torch_rbln")
         except (ImportError, OSError, RuntimeError) as error:
@@ -47,7 +53,7 @@ class RebellionsBackend(OffloadBackend):
 
     def start(self, local_rank: int, deterministic: bool) -> None:
         super().start(local_rank, deterministic)
-        self.chip.index = 0 if _has_own_chip() else local_rank
+        self.chip.index = _claim_chip(local_rank)
         rbln().set_device(self.chip.index)
         # Otherwise a run could pass every check without ever having used the chip.
         probe = Atom(self.chip.index)
@@ -66,7 +72,7 @@ class RebellionsBackend(OffloadBackend):
         import torch_rbln
 
         host = super().provenance()
-        flags = ("RBLN_DEVICES", "RBLN_VISIBLE_DEVICES")
+        flags = (*_VISIBLE, "TORCH_RBLN_DEPLOY")
         return host | {
             "chip": rbln().get_device_name(self.chip.index),
             "host_processor": host["chip"],
@@ -77,4 +83,16 @@ class RebellionsBackend(OffloadBackend):
 
 def _has_own_chip() -> bool:
     """Whether the launcher shows this rank a single NPU."""
-    return rbln().device_count() == 1 and bool(os.environ.keys() & {"RBLN_DEVICES", "RBLN_VISIBLE_DEVICES"})
+    return rbln().device_count() == 1 and bool(os.environ.keys() & _VISIBLE)
+
+
+def _claim_chip(local_rank: int) -> int:
+    """Hides the other ranks' NPUs from this process, and returns the index that its own then has.
+
+    A process's first allocation opens every NPU that it sees. From then on, torch-rbln ignores a change of the list.
+    """
+    names = [name for name in _VISIBLE if os.environ.get(name)]
+    visible = os.environ[names[0]].split(",") if names else [str(index) for index in range(rbln().device_count())]
+    if local_rank < len(visible) and not os.environ.keys() & _GROUPING:
+        os.environ.update(dict.fromkeys(names or _VISIBLE[:1], visible[local_rank].strip()))
+    return 0 if _has_own_chip() else local_rank

@@ -28,28 +28,41 @@ class Atom:
     counts: Counter[str] = field(default_factory=lambda: Counter(matmuls_on_chip=0, matmuls_on_host=0))
     #: Why matmuls have run on the host.
     causes: set[str] = field(default_factory=set)
+    dtype: torch.dtype = torch.float16
+    #: Half of an ATOM's 16 GB.
+    weight_bytes: int = 8_000_000_000
 
     def mm(self, a_MK: Tensor, b_KN: Tensor) -> Tensor:
-        # Rounded to FP16 and then by the chip, half of all operands would be ties, under an unpublished rule.
         operands = [rounded(operand, self.format).half() for operand in (a_MK, b_KN)]
-        on_device = [operand.to(f"rbln:{self.index}") for operand in operands]
+        return self.multiply(*(self.upload(each, bool(each.isfinite().all())) for each in operands)).float()
+
+    def upload(self, matrix: Tensor, is_finite: bool) -> Tensor:
+        # The chip cannot take NaN or infinity, and under TORCH_RBLN_DEPLOY=ON the library does not look for them.
+        return matrix.to(f"rbln:{self.index}") if is_finite else matrix
+
+    def multiply(self, a_MK: Tensor, b_KN: Tensor) -> Tensor:
+        if a_MK.is_cpu or b_KN.is_cpu:
+            self._count("an operand is NaN or infinite")
+            return a_MK.cpu().float() @ b_KN.cpu().float()
         with rbln().explain() as region:
-            result_MN = torch.mm(*on_device)
+            # torch-rbln compiles a transpose into the matmul's program.
+            result_MN = torch.mm(a_MK, b_KN)
         # Fallbacks that torch-rbln decides in Python update none of its counters.
-        cause = _quiet_fallback(operands) or ("torch-rbln says so" if region.verdict()["cpu_fallbacks"] else None)
+        self._count(_quiet_fallback() or ("torch-rbln says so" if region.verdict()["cpu_fallbacks"] else None))
+        return result_MN.cpu()
+
+    def _count(self, cause: str | None) -> None:
+        """Counts a matmul, which ran on the host if there is a cause."""
         self.counts["matmuls_on_host" if cause else "matmuls_on_chip"] += 1
         if cause and cause not in self.causes:
             self.causes.add(cause)
             log.warning("a matmul ran on the host and not on the chip: %s. The summary counts them.", cause)
-        return result_MN.cpu().float()
 
 
-def _quiet_fallback(operands: list[Tensor]) -> str | None:
-    """Why torch-rbln ran the matmul on the host, if so. Fresh, aligned operands of one dtype rule out other causes."""
+def _quiet_fallback() -> str | None:
+    """Why torch-rbln ran the matmul on the host, if so. Whole, aligned operands of one dtype rule out other causes."""
     if sys.gettrace() is not None:
         return "a tracer, such as coverage or a debugger, is active"
     if is_in_torch_dispatch_mode():
         return "a TorchDispatchMode is active"
-    if not all(operand.isfinite().all() for operand in operands):
-        return "an operand is NaN or infinite"
     return None

@@ -6,3 +6,5 @@ ranks=32
 
 # An op that does not compile is then an error, and is not computed on the host.
 export TORCH_RBLN_DISABLE_FALLBACK=${TORCH_RBLN_DISABLE_FALLBACK:-all}
+# The library then does not scan every operand for NaN. The backend keeps those from the chip.
+export TORCH_RBLN_DEPLOY=${TORCH_RBLN_DEPLOY:-ON}

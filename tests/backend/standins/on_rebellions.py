@@ -1,6 +1,7 @@
 """The real backend on the stand-in. test_vendor_stacks.py runs this file in a process of its own."""
 
 import json
+import os
 import sys
 
 import pytest
@@ -8,9 +9,19 @@ import torch
 import torch_rbln
 from torch.utils.flop_counter import FlopCounterMode
 
+from tests.backend.test_emulated import TINY
 from tests.harness import train
 from vktrain.backend.discovery import load_backend
+from vktrain.config.recipe import load_config
+from vktrain.distributed.world import World
 from vktrain.errors import VktrainError
+from vktrain.verify.verification import verify_backend
+
+
+@pytest.fixture(autouse=True)
+def new_process(monkeypatch):
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    torch_rbln.opened.clear()
 
 
 @pytest.fixture
@@ -34,10 +45,16 @@ def test_it_trains_with_every_matmul_on_the_chip(tmp_path):
     assert "RBLN-CA22" in (tmp_path / "run.json").read_text()
 
 
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_it_passes_verify_though_the_chip_rounds_ties_away_from_zero(precision, tmp_path):
+    config = load_config([*TINY, "backend=rebellions", f"precision={precision}", f"out={tmp_path}"])
+    assert verify_backend(config, World()).verdict == "pass"
+
+
 def test_a_matmul_that_falls_back_is_not_counted_as_the_chips(backend, monkeypatch):
     linear, x = backend.ops().linear, torch.ones(3, 5)
     linear(x, x)
-    linear(x * torch.inf, x)
+    assert not linear(x * torch.inf, x).isfinite().any()
     with FlopCounterMode(display=False):
         linear(x, x)
     sys.settrace(lambda *event: None)
@@ -48,7 +65,7 @@ def test_a_matmul_that_falls_back_is_not_counted_as_the_chips(backend, monkeypat
     monkeypatch.setattr(torch_rbln, "refusing", True)
     linear(x, x)
     assert backend.counters() == {"matmuls_on_chip": 1, "matmuls_on_host": 4}
-    assert torch_rbln.ran == {"chip": 1, "quiet fallback": 3, "counted fallback": 1}
+    assert torch_rbln.ran == {"chip": 1, "quiet fallback": 2, "counted fallback": 1}
 
 
 def test_it_does_not_start_if_the_host_would_do_the_work(monkeypatch):
@@ -71,11 +88,33 @@ def test_it_refuses_a_machine_without_real_chips(variable, value, message, monke
         load_backend("rebellions")
 
 
-@pytest.mark.parametrize(("visible", "index"), [("5", 0), ("4,5,6,7", 3)])
-def test_ranks_may_share_a_list_of_chips_or_see_one_each(visible, index, monkeypatch):
-    monkeypatch.setenv("RBLN_DEVICES", visible)
-    monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
+@pytest.mark.parametrize(
+    ("variables", "opened", "own"),
+    [
+        ({}, [1], 1),
+        ({"RBLN_DEVICES": "5"}, [5], 5),
+        ({"RBLN_DEVICES": "4,6,7"}, [6], 6),
+        ({"RBLN_VISIBLE_DEVICES": "7,4"}, [4], 4),
+        ({"RBLN_DEVICES": "4,6", "RBLN_DEVICE_MAP": "[0],[1]"}, [4, 6], 6),
+    ],
+)
+def test_the_second_rank_opens_only_its_own_chip_unless_the_site_maps_them(variables, opened, own, monkeypatch):
+    os.environ.update(variables, LOCAL_WORLD_SIZE="2")
     selected = []
     monkeypatch.setattr(torch.rbln, "set_device", selected.append)
-    load_backend("rebellions").start(3, deterministic=True)
-    assert selected == [index]
+    # The stand-in's tensors are all on device 0.
+    monkeypatch.setattr("vktrain_rebellions.chip.Atom.upload", lambda self, matrix, is_finite: matrix.to("rbln:0"))
+    # A command may start its backend more than once.
+    for _ in range(2):
+        load_backend("rebellions").start(1, deterministic=True)
+    assert (torch_rbln.opened, [torch_rbln.opened[index] for index in selected]) == (opened, [own, own])
+
+
+def test_a_rank_whose_chips_are_already_open_keeps_to_its_own(monkeypatch):
+    torch.ones(1).to("rbln:0")
+    selected = []
+    monkeypatch.setattr(torch.rbln, "set_device", selected.append)
+    monkeypatch.setattr("vktrain_rebellions.chip.Atom.upload", lambda self, matrix, is_finite: matrix.to("rbln:0"))
+    for _ in range(2):
+        load_backend("rebellions").start(1, deterministic=True)
+    assert selected == [1, 1]

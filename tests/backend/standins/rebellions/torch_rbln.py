@@ -14,6 +14,8 @@ __version__ = "0.12.0"
 ran = Counter()
 #: Set this, and matmuls take the fallback that the library's counters do see.
 refusing = False
+#: The NPUs that this process holds: all that it saw at its first use of one.
+opened = []
 
 
 def _nine_bits(x):
@@ -23,15 +25,24 @@ def _nine_bits(x):
 
 def _mm(a, b):
     operands = (a, b)
+    is_finite = all(t.isfinite().all() for t in operands)
+    scans = os.environ.get("TORCH_RBLN_DEPLOY") != "ON"
     quiet = (
         sys.gettrace() is not None
         or is_in_torch_dispatch_mode()
-        or any(t.dtype != torch.float16 or t.shape[-1] % 64 or not t.isfinite().all() for t in operands)
+        or any(t.dtype != torch.float16 or t.shape[-1] % 64 for t in operands)
+        or (scans and not is_finite)
     )
     ran["counted fallback" if refusing else "quiet fallback" if quiet else "chip"] += 1
     if quiet or refusing:
         return (a.float() @ b.float()).to(a.dtype)
+    assert is_finite, "the chip cannot take NaN or infinity"
     return _nine_bits(_nine_bits(a) @ _nine_bits(b)).half()
+
+
+def _copy_from(source, target, non_blocking=False):
+    opened[:] = opened or _visible()
+    return target.copy_(source)
 
 
 @contextmanager
@@ -40,8 +51,13 @@ def _explain():
     yield SimpleNamespace(verdict=lambda: {"cpu_fallbacks": ran["counted fallback"] - before})
 
 
+def _visible():
+    listed = os.environ.get("RBLN_DEVICES", os.environ.get("RBLN_VISIBLE_DEVICES", "0,1"))
+    return opened or [int(index) for index in listed.split(",") if index]
+
+
 def _device_count():
-    return len([index for index in os.environ.get("RBLN_DEVICES", "0,1").split(",") if index])
+    return len(_visible())
 
 
 def _set_device(device):
@@ -57,4 +73,4 @@ class _Device:
     _is_in_bad_fork = staticmethod(lambda: False)
 
 
-pretend_device.install("rbln", _Device(), {"mm": _mm})
+pretend_device.install("rbln", _Device(), {"mm": _mm, "_copy_from": _copy_from})
