@@ -6,11 +6,11 @@ does. Nothing has to be invalidated: entries are dropped only to free the chip's
 """
 
 import copy
+import ctypes
 import weakref
 from collections import OrderedDict
 from typing import Any
 
-import torch
 import xxhash
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -37,10 +37,12 @@ class WeightCache:
         """The operand of a weight, or of a weight's transpose."""
         transposed = not b_NK.is_contiguous()
         weight = b_NK.T if transposed else b_NK
-        if not weight.is_contiguous() or weight.numel() * self._chip.dtype.itemsize > self._chip.weight_bytes:
+        fits = weight.numel() * self._chip.dtype.itemsize <= self._chip.weight_bytes
+        # Reading a weight that an engine has freed must be torch's error, and no crash in `_hash`.
+        is_readable = weight.is_cpu and weight.is_contiguous() and weight.untyped_storage().nbytes() >= weight.nbytes
+        if not (fits and is_readable):
             return prepare(self._chip, b_NK, self._exact)
-        content = weight.detach().view(-1).view(torch.uint8).numpy()
-        key = weight.shape, weight.dtype, xxhash.xxh3_128_digest(content.data)
+        key = weight.shape, weight.dtype, _hash(weight)
         operands = self._entries.pop(key, {})
         self._bytes -= _size(operands)
         if not operands and (both := prepare_with_transpose(self._chip, weight, self._exact)):
@@ -56,6 +58,11 @@ class WeightCache:
     def clear(self) -> None:
         self._entries.clear()
         self._bytes = 0
+
+
+def _hash(weight: Tensor) -> bytes:
+    """The hash of a contiguous host tensor's bytes. After `numpy()`, FSDP could no longer free its storage."""
+    return xxhash.xxh3_128_digest(memoryview((ctypes.c_char * weight.nbytes).from_address(weight.data_ptr())))
 
 
 def _size(operands: dict[bool, Operand]) -> int:

@@ -109,6 +109,15 @@ def test_a_write_that_autograd_does_not_see_reaches_the_chip(operands, write):
     assert (linear(x, weight) - x @ weight.T).norm() <= 2**-9 * (x @ weight.T).norm()
 
 
+def test_a_sharded_engine_can_free_a_weight_and_gather_another_into_its_place(operands):
+    (x, weight, _), linear = operands, OffloadOps(HalfChip()).linear
+    before, storage, negated = linear(x, weight), weight.untyped_storage(), -weight
+    storage.resize_(0)
+    storage.resize_(weight.nbytes)
+    weight.data.copy_(negated)
+    assert torch.equal(linear(x, weight), -before)
+
+
 def test_a_square_weight_is_not_taken_for_its_transpose():
     torch.manual_seed(0)
     x, weight, linear = torch.rand(3, 64), torch.rand(64, 64), OffloadOps(HalfChip()).linear
@@ -155,12 +164,12 @@ def test_the_result_may_be_changed_in_place(operands):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("settings", [["precision=fp32"], ["precision=bf16", "engine=fsdp"]])
+@pytest.mark.parametrize("settings", [["precision=bf16"], ["precision=fp32", "engine=fsdp"]])
 def test_keeping_weights_changes_no_bit_of_a_run_that_evaluates_and_resumes(settings, tmp_path, monkeypatch):
     settings = ["backend=emulated", "model.layers=1", "steps=3", "micro_batch_size=2", "eval.every=1", *settings]
     train(tmp_path / "kept", *settings, "stop_at=2")
     kept = train(tmp_path / "kept", *settings)
-    monkeypatch.setattr("vktrain_offload.weights.xxhash.xxh3_128_digest", lambda content: object())
+    monkeypatch.setattr("vktrain_offload.weights._hash", lambda weight: object())
     sent_anew = train(tmp_path / "anew", *settings)
     assert column(tmp_path / "kept", "loss") == column(tmp_path / "anew", "loss")
     assert kept.eval_loss == sent_anew.eval_loss
