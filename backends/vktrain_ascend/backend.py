@@ -5,11 +5,12 @@ import importlib.util
 import logging
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, ClassVar
 
 import torch
+from torch import Tensor
 from torch.torch_version import TorchVersion
 
 from vktrain.backend import Backend, ChipSpec, Memory, Ops
@@ -84,6 +85,22 @@ class AscendBackend(Backend):
                 library.allow_hf32 = False
             yield
 
+    def stage(self, tensor: Tensor) -> Tensor:
+        # A copy from memory that is not pinned waits for the whole stream. A new thread would pin on NPU 0.
+        with _npu().device(self.device):
+            return tensor.pin_memory()
+
+    def download(self, tensor: Tensor) -> Callable[[], Tensor]:
+        pinned = torch.empty_like(tensor, device="cpu").pin_memory().copy_(tensor, non_blocking=True)
+        copied = _npu().Event()
+        copied.record()
+
+        def wait() -> Tensor:
+            copied.synchronize()
+            return pinned
+
+        return wait
+
     def synchronize(self) -> None:
         _npu().synchronize()
 
@@ -107,6 +124,7 @@ class AscendBackend(Backend):
             "torch_npu": torch_npu.__version__,
             "cpu_fallback": f"possible, because {reason}" if reason else "an error",
             "env.HCCL_DETERMINISTIC": os.environ.get("HCCL_DETERMINISTIC", "false"),
+            "env.TASK_QUEUE_ENABLE": os.environ.get("TASK_QUEUE_ENABLE", "1"),
         }
 
 
@@ -123,6 +141,8 @@ def _load_torch_npu() -> str | None:
     """Imports torch_npu so that a missing kernel is an error. Returns why that could not be arranged, or None."""
     too_late = "torch_npu" in sys.modules and _NO_FALLBACK not in os.environ
     setting = os.environ.setdefault(_NO_FALLBACK, "1")
+    # Huawei's recommendation. It moves more of each launch's work to the thread that feeds the stream.
+    os.environ.setdefault("TASK_QUEUE_ENABLE", "2")
     import torch_npu
 
     if TorchVersion(torch_npu.__version__) < "2.13":

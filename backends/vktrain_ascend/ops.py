@@ -1,6 +1,10 @@
-"""torch_npu's fused kernels. Their defaults differ from PyTorch's, so every argument that matters is spelled out."""
+"""torch_npu's fused kernels. Their defaults differ from PyTorch's, so every argument that matters is spelled out.
+
+They write contiguous tensors. Heads lie token by token in memory, so they go in as BTHD and not as a transpose.
+"""
 
 import functools
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,19 +20,23 @@ class AscendOps(Ops):
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         import torch_npu
 
-        return torch_npu.npu_rms_norm(x, weight, epsilon=eps)[0]
+        heads = _head_axis(x)
+        return _swap(torch_npu.npu_rms_norm(_swap(x, heads), weight, epsilon=eps)[0], heads)
 
     def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
         import torch_npu
 
-        return torch_npu.npu_swiglu(torch.cat((gate, up), dim=-1).contiguous(), dim=-1)
+        joined = _JoinHalves.apply(gate, up) if _are_halves(gate, up) else torch.cat((gate, up), dim=-1).contiguous()
+        return torch_npu.npu_swiglu(joined, dim=-1)
 
     def rope(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         import torch_npu
 
-        cos_11TD, sin_11TD = (table.to(x.dtype)[None, None] for table in (cos, sin))
-        parts = [torch_npu.npu_rotary_mul(x_BHTD, cos_11TD, sin_11TD, "half") for x_BHTD in x.split(_MAX_ROTARY_ROWS)]
-        return parts[0] if len(parts) == 1 else torch.cat(parts)
+        if len(x) > _MAX_ROTARY_ROWS:
+            return torch.cat([self.rope(part, cos, sin) for part in x.split(_MAX_ROTARY_ROWS)])
+        heads = _head_axis(x)
+        cos, sin = (table.to(x.dtype)[None].unsqueeze(heads) for table in (cos, sin))
+        return _swap(torch_npu.npu_rotary_mul(_swap(x, heads), cos, sin, "half"), heads)
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, segments: Tensor | None = None) -> Tensor:
         if segments is None:
@@ -41,12 +49,52 @@ class AscendOps(Ops):
         return _fusion_attention(q, k, v, ~visible, _MASK_AS_GIVEN)
 
 
+class _JoinHalves(torch.autograd.Function):
+    """The contiguous tensor whose halves these are, without a copy. The gradient still passes through each half."""
+
+    @staticmethod
+    def forward(ctx: Any, first: Tensor, second: Tensor) -> Tensor:
+        return _widened(first)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, ...]:
+        return gradient.chunk(2, dim=-1)
+
+
+def _are_halves(first: Tensor, second: Tensor) -> bool:
+    """Whether these are the two halves, along the last axis, of one contiguous tensor."""
+    return (
+        (first.shape, first.stride(), first.dtype) == (second.shape, second.stride(), second.dtype)
+        and first.stride(-1) == 1
+        and first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()
+        and first.storage_offset() + first.shape[-1] == second.storage_offset()
+        and _widened(first).is_contiguous()
+    )
+
+
+def _widened(half: Tensor) -> Tensor:
+    return half.detach().as_strided((*half.shape[:-1], 2 * half.shape[-1]), half.stride())
+
+
+def _head_axis(x: Tensor) -> int:
+    """Where the heads of a BHTD tensor come in memory: 2 if it lies token by token, or else 1, as in a KV cache."""
+    return 2 if x.ndim == 4 and x.stride(1) <= x.stride(2) else 1
+
+
+def _swap(x: Tensor, head_axis: int) -> Tensor:
+    """BHTD with its heads on that axis, or back."""
+    return x.transpose(1, 2) if head_axis == 2 else x
+
+
 def _fusion_attention(q: Tensor, k: Tensor, v: Tensor, hidden: Tensor, mode: int) -> Tensor:
     import torch_npu
 
-    return torch_npu.npu_fusion_attention(
-        q, k, v, q.shape[1], "BNSD", atten_mask=hidden, scale=q.shape[3] ** -0.5, sparse_mode=mode
-    )[0]
+    heads = _head_axis(k)
+    operands, layout = (_swap(t, heads) for t in (q, k, v)), "BSND" if heads == 2 else "BNSD"
+    out, *_ = torch_npu.npu_fusion_attention(
+        *operands, q.shape[1], layout, atten_mask=hidden, scale=q.shape[3] ** -0.5, sparse_mode=mode
+    )
+    return _swap(out, heads)
 
 
 @functools.cache

@@ -12,3 +12,7 @@ for cann in "${ASCEND_ROOT:-/usr/local/Ascend}"/{cann,ascend-toolkit}/set_env.sh
 done
 # An op without a kernel is then an error, and is not computed on the host. It is read when torch is imported.
 export TORCH_NPU_FALLBACK_CPU_DISABLE=${TORCH_NPU_FALLBACK_CPU_DISABLE:-1}
+# Huawei's recommendation. 1 launches kernels more slowly, and may need less memory.
+export TASK_QUEUE_ENABLE=${TASK_QUEUE_ENABLE:-2}
+# Under Slurm, the time for one step and a checkpoint. A step of a large model may take minutes here.
+WARNING_SECONDS=${WARNING_SECONDS:-600}

@@ -152,6 +152,20 @@ def test_torchrun_gets_canns_environment_and_time_for_a_checkpoint(cluster, fold
     assert finished("node.sh", "ascend910bx8", ASCEND_ROOT=str(cluster)) == (0, f"{folder} 600\n")
 
 
+@pytest.mark.parametrize(
+    ("preset", "env", "expected"),
+    [
+        ("ascend910bx8", {}, "2  600"),
+        ("ascend910bx8", {"TASK_QUEUE_ENABLE": "1", "WARNING_SECONDS": "70"}, "1  70"),
+        ("rebellionsx32", {}, " ON 300"),
+    ],
+)
+def test_a_preset_gives_the_vendors_settings_unless_the_user_has_chosen(cluster, preset, env, expected):
+    in_place_of_python(cluster, 'echo "$TASK_QUEUE_ENABLE $TORCH_RBLN_DEPLOY $TORCH_ELASTIC_SHUTDOWN_TIMEOUT" >seen')
+    assert finished("slurm.sh", preset, "out=a", **env)[0] == 0
+    assert (cluster / "seen").read_text() == f"{expected}\n"
+
+
 def test_a_job_that_fails_is_not_requeued(cluster):
     in_place_of_python(cluster, "mkdir -p a/checkpoints/step-00000007; exit 5")
     assert finished("slurm.sh", "cpu", "out=a")[0] == 5

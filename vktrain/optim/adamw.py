@@ -12,6 +12,9 @@ from vktrain.config.schema import Config, OptimizerConfig
 from vktrain.distributed.shard import TensorOrShard, local, shard_like
 from vktrain.optim.protocol import Optimizer
 
+# torch's foreach update makes an FP32 temporary as large as its group of weights.
+_ELEMENTS_PER_GROUP = 1 << 28
+
 
 @dataclass(frozen=True)
 class AdamWRule:
@@ -37,17 +40,23 @@ class AdamWRule:
 
 
 class AdamW(Optimizer):
-    """`torch.optim.AdamW` on this rank's master weights."""
+    """`torch.optim.AdamW` on this rank's master weights: fused, or else foreach on a device that has those kernels."""
 
     def __init__(
         self, masters: Mapping[str, TensorOrShard], config: OptimizerConfig, fused: bool, scale_loss: bool
     ) -> None:
         super().__init__(masters, config, fused, scale_loss)
+        matrices = [local(m) for m in masters.values() if len(m.shape) > 1]
         groups = [
-            {"params": [local(m) for m in masters.values() if len(m.shape) > 1], "weight_decay": config.weight_decay},
+            *(
+                {"params": each, "weight_decay": config.weight_decay}
+                for each in ([matrices] if fused else _grouped(matrices))
+            ),
             {"params": [local(m) for m in masters.values() if len(m.shape) <= 1], "weight_decay": 0.0},
         ]
-        self._adamw = torch.optim.AdamW(groups, config.lr, (config.beta1, config.beta2), config.eps, fused=fused)
+        # Given `fused=False`, torch would not consider foreach either, and would loop over the tensors.
+        betas = config.beta1, config.beta2
+        self._adamw = torch.optim.AdamW(groups, config.lr, betas, config.eps, fused=fused or None)
         for parameter in map(local, masters.values()):
             moments = {name: torch.zeros_like(parameter) for name in AdamWRule.state_names}
             self._adamw.state[parameter] = {
@@ -71,7 +80,17 @@ class AdamW(Optimizer):
             # The fused kernel unscales, clips and skips in its one pass over the gradients.
             vars(self._adamw).update(grad_scale=divisor, found_inf=skipped.float())
             self._adamw.step()
-        elif not skipped:
-            for gradient in self.gradients():
-                gradient.div_(divisor)
+        elif not skipped and (gradients := self.gradients()):
+            # The host has just waited for `skipped`, and torch_npu has this kernel only for a number.
+            torch._foreach_div_(gradients, divisor.item())
             self._adamw.step()
+
+
+def _grouped(weights: list[Tensor]) -> list[list[Tensor]]:
+    """The weights in groups of at most `_ELEMENTS_PER_GROUP` elements. A larger one is alone."""
+    groups: list[list[Tensor]] = []
+    for weight in weights:
+        if not groups or sum(map(Tensor.numel, [*groups[-1], weight])) > _ELEMENTS_PER_GROUP:
+            groups.append([])
+        groups[-1].append(weight)
+    return groups

@@ -1,20 +1,25 @@
 """The real backend on the stand-in. test_vendor_stacks.py runs this file in a process of its own."""
 
 import os
+from collections import Counter
 from functools import partial
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.backend.test_emulated import TINY
 from tests.backend.test_ops import attention_one_query_at_a_time
 from tests.backend.test_sliding_window import one_query_at_a_time
-from tests.harness import column, train
+from tests.harness import SMALL, column, train
 from vktrain.backend import Ops
 from vktrain.backend.discovery import load_backend
 from vktrain.config.recipe import load_config
 from vktrain.distributed.world import World
 from vktrain.errors import VktrainError
+from vktrain.model.families import model_spec
+from vktrain.model.spec import ComputeContext
+from vktrain.optim.adamw import AdamW
 from vktrain.verify.replay import ReplayConfig, replay_capsule
 from vktrain.verify.verification import verify_backend
 
@@ -26,6 +31,104 @@ def backend():
     backend = load_backend("auto")
     backend.start(0, deterministic=False)
     return backend
+
+
+class Calls(TorchDispatchMode):
+    """Counts the operators that reach the device, by name. Views are left out."""
+
+    def __init__(self):
+        super().__init__()
+        self.counts = Counter()
+
+    def __torch_dispatch__(self, op, types, arguments=(), keywords=None):
+        first = arguments[0][0] if arguments and isinstance(arguments[0], list) and arguments[0] else None
+        tensors = [t for t in (first, *arguments) if isinstance(t, torch.Tensor)]
+        self.counts[op.overloadpacket.__name__] += not op.is_view and any(not t.is_cpu for t in tensors)
+        return op(*arguments, **(keywords or {}))
+
+
+def copies_in_a_layer(backend, *settings):
+    """The copies and concatenations of a layer's forward pass, and those of its backward."""
+    config = load_config([*SMALL, "model.heads=4", "model.kv_heads=2", *settings]).model
+    spec, device = model_spec(config), backend.device
+    layer = spec.blocks["layers.0"]
+    weights = {name: torch.randn(each.shape).to(device).requires_grad_() for name, each in layer.weights.items()}
+    x = torch.randn(2, 8, config.width).to(device).requires_grad_()
+    inputs = layer.bind(x, {name: table.to(device) for name, table in spec.tables(8).items()})
+    with Calls() as forward:
+        y = layer.function(
+            ComputeContext(config=config, ops=backend.ops(), dtype=torch.float32), weights, *inputs.values()
+        )
+    with Calls() as backward:
+        y.backward(y.detach())
+    return [(calls.counts["clone"], calls.counts["cat"]) for calls in (forward, backward)]
+
+
+def calls_in_an_update(backend, shapes):
+    masters = {str(n): torch.nn.Parameter(torch.ones(shape).to(backend.device)) for n, shape in enumerate(shapes)}
+    for master in masters.values():
+        master.grad = torch.ones_like(master)
+    optimizer = AdamW(masters, load_config(SMALL).optimizer, backend.fused_optimizer, scale_loss=False)
+    with Calls() as calls:
+        optimizer.apply(0.1, optimizer.loss_scale, optimizer.halted)
+    return calls.counts.total()
+
+
+@pytest.mark.parametrize("qk_norm", ["false", "true"])
+def test_a_layer_copies_only_to_cut_its_projection_up_and_to_join_gradients(backend, qk_norm):
+    # q, k and v are slices, which each kernel reads in both passes. The two fused projections get one gradient each.
+    assert copies_in_a_layer(backend, f"model.qk_norm={qk_norm}") == [(3, 0), (3, 2)]
+
+
+def test_an_update_makes_as_many_calls_for_any_number_of_weights(backend):
+    assert calls_in_an_update(backend, [(2, 2), (2,)] * 20) == calls_in_an_update(backend, [(2, 2), (2,)])
+
+
+def test_an_update_in_several_groups_moves_every_weight(backend, monkeypatch):
+    monkeypatch.setattr("vktrain.optim.adamw._ELEMENTS_PER_GROUP", 8)
+    shapes = [(2, 2), (2, 2), (3, 3), (0, 2), (2, 1), (2,)]
+    masters = {str(n): torch.nn.Parameter(torch.ones(shape).to(backend.device)) for n, shape in enumerate(shapes)}
+    for master in masters.values():
+        master.grad = torch.ones_like(master)
+    optimizer = AdamW(masters, load_config([*SMALL, "optimizer.weight_decay=0.5"]).optimizer, False, scale_loss=False)
+    optimizer.apply(0.1, optimizer.loss_scale, optimizer.halted)
+    # AdamW's first step is the learning rate, and a matrix also decays by 0.1 x 0.5.
+    expected = [torch.full(shape, 0.85 if len(shape) > 1 else 0.9) for shape in shapes]
+    torch.testing.assert_close([master.detach().cpu() for master in masters.values()], expected)
+
+
+@pytest.mark.parametrize(
+    "cut",
+    [
+        lambda x: x.chunk(2, -1),
+        lambda x: x.chunk(2, -1)[::-1],
+        lambda x: x[1:].chunk(2, -1),
+        lambda x: x[..., :8].chunk(2, -1),
+        lambda x: (x[..., :6], (2 * x)[..., 6:]),
+        lambda x: (x[0, :2], x[0, 1:]),
+        lambda x: (x[..., :6], x[..., :6]),
+        lambda x: x.transpose(0, 1).chunk(2, -1),
+    ],
+)
+def test_swiglu_is_right_however_its_operands_lie(backend, cut):
+    def results(ops, device):
+        x = torch.randn(3, 3, 12, generator=torch.Generator().manual_seed(0)).to(device).requires_grad_()
+        y = ops.swiglu(*cut(x))
+        return y.detach().cpu(), torch.autograd.grad(y, x, y.detach())[0].cpu()
+
+    torch.testing.assert_close(results(backend.ops(), backend.device), results(Ops(), "cpu"))
+
+
+def test_no_transfer_of_a_step_stalls_the_stream_and_a_download_waits_for_its_copy(backend, tmp_path):
+    import torch_npu
+
+    torch_npu.native.stalls.clear()
+    train(tmp_path, "backend=ascend", "shadow=off", "steps=2", "model.layers=1")
+    assert torch_npu.native.stalls == []
+    wait = backend.download(torch.arange(3.0).to(backend.device))
+    assert len(torch.npu.queued) == 1
+    assert wait().tolist() == [0, 1, 2]
+    assert torch_npu.task_queue == backend.provenance()["env.TASK_QUEUE_ENABLE"] == "2"
 
 
 def test_the_stand_in_is_another_device(backend):

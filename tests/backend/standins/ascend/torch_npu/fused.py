@@ -1,8 +1,29 @@
 """The four fused ops. Each computes in FP32 and rounds once. What the documents rule out is an error."""
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 _NO_LIMIT = 2147483647
+
+
+class _Kernel(torch.autograd.Function):
+    """A kernel that reads and writes contiguous tensors. A dispatch mode sees only the copies that make them so."""
+
+    @staticmethod
+    def forward(ctx, formula, *tensors):
+        ctx.formula = formula
+        ctx.save_for_backward(*tensors)
+        dense = [t.contiguous() for t in tensors]
+        with _disable_current_modes():
+            return formula(*(t.float() for t in dense)).to(tensors[0].dtype).contiguous().detach()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        gradient, *dense = (t.contiguous() for t in (gradient, *ctx.saved_tensors))
+        with _disable_current_modes(), torch.enable_grad():
+            leaves = [t.detach().requires_grad_() for t in dense]
+            result = ctx.formula(*(t.float() for t in leaves)).to(gradient.dtype)
+            return None, *(t.contiguous() for t in torch.autograd.grad(result, leaves, gradient))
 
 
 def _require(condition, rule):
@@ -25,18 +46,22 @@ def npu_fusion_attention(
     _require(input_layout in ("BNSD", "BSND"), "the stand-in has no other layout")
     unused = (pse, padding_mask, prefix, actual_seq_qlen, actual_seq_kvlen, keep_prob, pre_tockens, next_tockens)
     _require(unused == (None, None, None, None, None, 1.0, _NO_LIMIT, _NO_LIMIT), "the stand-in has no such option")
-    q, k, v = (t.float().transpose(1, 2) if input_layout == "BSND" else t.float() for t in (query, key, value))
-    (batch, heads, queries, size), keys = q.shape, k.shape[2]
-    _require(head_num == heads <= 256 and heads % k.shape[1] == 0, "head_num counts the query heads, up to 256")
-    _require(size == k.shape[3] <= 768, "head_dim is up to 768, and equal for q and k")
 
-    k, v = (t.repeat_interleave(heads // t.shape[1], dim=1) for t in (k, v))
-    scores = q @ k.mT * scale
-    if atten_mask is not None:
-        scores = scores.masked_fill(_hidden(atten_mask, sparse_mode, batch, heads, queries, keys), -torch.inf)
-    out = (scores.softmax(-1) @ v).to(query.dtype)
-    statistics = q.new_zeros(batch, heads, queries, 8)
-    return out.transpose(1, 2) if input_layout == "BSND" else out, statistics, statistics, q.new_empty(0), 0, 0, 0
+    def by_head(tensor):
+        return tensor.transpose(1, 2) if input_layout == "BSND" else tensor
+
+    (batch, heads, queries, size), (_, kv_heads, keys, key_size) = by_head(query).shape, by_head(key).shape
+    _require(head_num == heads <= 256 and heads % kv_heads == 0, "head_num counts the query heads, up to 256")
+    _require(size == key_size <= 768, "head_dim is up to 768, and equal for q and k")
+    hidden = None if atten_mask is None else _hidden(atten_mask, sparse_mode, batch, heads, queries, keys)
+
+    def formula(q, k, v):
+        k, v = (by_head(t).repeat_interleave(heads // kv_heads, dim=1) for t in (k, v))
+        scores = by_head(q) @ k.mT * scale
+        return by_head((scores if hidden is None else scores.masked_fill(hidden, -torch.inf)).softmax(-1) @ v)
+
+    statistics = query.new_zeros(batch, heads, queries, 8, dtype=torch.float32)
+    return _Kernel.apply(formula, query, key, value), statistics, statistics, query.new_empty(0), 0, 0, 0
 
 
 def _hidden(mask, sparse_mode, batch, heads, queries, keys):
@@ -60,17 +85,18 @@ def npu_rms_norm(self, gamma, epsilon=1e-06):
     _require_floats(gamma)
     _require(gamma.dtype in (self.dtype, torch.float32), "gamma has the input's dtype or FP32")
     _require(gamma.shape == self.shape[-1:], "the stand-in normalises the last dimension")
-    wide = self.float()
-    rstd = (wide.square().mean(-1, keepdim=True) + epsilon).rsqrt()
-    return (wide * rstd * gamma.float()).to(self.dtype), rstd.detach()
+
+    def rstd(x):
+        return (x.square().mean(-1, keepdim=True) + epsilon).rsqrt()
+
+    return _Kernel.apply(lambda x, gamma: x * rstd(x) * gamma, self, gamma), rstd(self.detach().float())
 
 
 def npu_swiglu(self, dim=-1):
     _require_floats(self)
     _require(self.is_contiguous(), "the input must be contiguous")
     _require(self.shape[dim] % 2 == 0, "the dimension must be even")
-    first, second = self.float().chunk(2, dim)
-    return (torch.nn.functional.silu(first) * second).to(self.dtype)
+    return _Kernel.apply(lambda x: torch.nn.functional.silu(x.chunk(2, dim)[0]) * x.chunk(2, dim)[1], self)
 
 
 def npu_rotary_mul(self, r1, r2, rotary_mode="half"):
@@ -81,9 +107,10 @@ def npu_rotary_mul(self, r1, r2, rotary_mode="half"):
     heads = second if r1.shape == (1, 1, third, size) else third
     _require(size % 2 == 0 and size < 896, "D is even and below 896")
     _require((max(batch, heads) if rotary_mode == "half" else batch * heads) < 1000, "B and N are below 1000")
-    x = self.float()
-    if rotary_mode == "half":
-        turned = torch.cat((-x[..., size // 2 :], x[..., : size // 2]), dim=-1)
-    else:
-        turned = torch.stack((-x[..., 1::2], x[..., ::2]), dim=-1).flatten(-2)
-    return (x * r1.float() + turned * r2.float()).to(self.dtype)
+
+    def formula(x, cos, sin):
+        if rotary_mode == "half":
+            return x * cos + torch.cat((-x[..., size // 2 :], x[..., : size // 2]), dim=-1) * sin
+        return x * cos + torch.stack((-x[..., 1::2], x[..., ::2]), dim=-1).flatten(-2) * sin
+
+    return _Kernel.apply(formula, self, r1, r2)

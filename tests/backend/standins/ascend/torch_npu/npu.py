@@ -10,6 +10,8 @@ import torch
 matmul, conv = SimpleNamespace(allow_hf32=True), SimpleNamespace(allow_hf32=True)
 utils = SimpleNamespace(get_cann_version=lambda module="CANN": {"CANN": "9.1.0"}[module])
 _selected = None
+#: Pinned host tensors by address, and the copies into them that the stream has not yet made.
+pinned, queued = {}, []
 
 
 def device_count():
@@ -35,7 +37,19 @@ def current_device():
 
 
 def synchronize(device=None):
-    pass
+    while queued:
+        queued.pop(0)()
+
+
+class Event:
+    recorded = False
+
+    def record(self):
+        self.recorded = True
+
+    def synchronize(self):
+        if self.recorded:
+            synchronize()
 
 
 def is_bf16_supported():
