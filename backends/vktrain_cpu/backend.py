@@ -1,5 +1,7 @@
 """Training on the host's processor."""
 
+import functools
+import logging
 import os
 import shutil
 import sys
@@ -12,7 +14,9 @@ import torch
 from vktrain.backend import Backend, Memory, Ops
 from vktrain_cpu import host
 from vktrain_cpu.allocator import tune_allocator
-from vktrain_cpu.ops import CpuOps
+from vktrain_cpu.ops import CpuOps, multiplies_integers
+
+log = logging.getLogger("vktrain.cpu")
 
 
 class CpuBackend(Backend):
@@ -34,6 +38,13 @@ class CpuBackend(Backend):
         native = torch.bfloat16 in host.native_dtypes()
         return ("bf16", "fp32", "fp16") if native else ("fp32", "bf16", "fp16")
 
+    def quantized_kernel(self, recipe: str) -> str | None:
+        # torch's FP8 matmul for CPUs is an emulation too, and a slower one.
+        if recipe != "int8" or not multiplies_integers(self.ops()):
+            return None
+        _warn_of_wrong_sums()
+        return "torch._int_mm with VNNI"
+
     def why_no_compiler(self) -> str | None:
         compiler = os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")
         if shutil.which(compiler) is None:
@@ -51,3 +62,11 @@ class CpuBackend(Backend):
             "instructions": torch.backends.cpu.get_cpu_capability(),
             "threads": torch.get_num_threads(),
         }
+
+
+@functools.cache
+def _warn_of_wrong_sums() -> None:
+    """Tells a user who has no shadow on of a known fault: held to AVX2, oneDNN adds pairs of products in 16 bits."""
+    largest = torch.full((32, 64), 127, dtype=torch.int8)
+    if (torch._int_mm(largest, largest.T) != 64 * 127**2).any():
+        log.warning("torch._int_mm gives WRONG SUMS here. Unset ONEDNN_MAX_CPU_ISA, or choose another precision.")

@@ -17,7 +17,8 @@ _CGROUP_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory
 def native_dtypes() -> frozenset[torch.dtype]:
     """The dtypes that the processor has matmul instructions for."""
     features = set((_cpuinfo("flags") or _cpuinfo("Features") or "").split())
-    native = {torch.float32}
+    # torch's integer matmul goes to oneDNN only with this. Its own loop is far slower than FP32.
+    native = {torch.float32, *[torch.int8] * ("avx512_vnni" in features and torch.backends.mkldnn.is_available())}
     if features & {"avx512_bf16", "amx_bf16", "bf16"} and torch.backends.mkldnn.is_available():
         native.add(torch.bfloat16)
     return frozenset(native)

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from vktrain.backend import Ops
+from vktrain.backend import DTYPES, Ops, integer_matmul
 from vktrain_cpu import host
 from vktrain_cpu.allocator import merge_free_blocks
 from vktrain_cpu.attention import TiledAttention
@@ -63,6 +63,11 @@ class CpuOps(Ops):
     def token_logprobs(self, logits: Tensor, targets: Tensor) -> Tensor:
         return _TokenLogprobs.apply(logits.float(), targets.unsqueeze(-1)).squeeze(-1)
 
+    def scaled_matmul(self, a: Tensor, a_scales: Tensor, b: Tensor, b_scales: Tensor, dtype: str) -> Tensor:
+        if a.dtype == torch.int8 and multiplies_integers(self):
+            return integer_matmul(a, a_scales, b, b_scales).to(DTYPES[dtype])
+        return super().scaled_matmul(a, a_scales, b, b_scales, dtype)
+
     def _masked_attention(self, q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tensor:
         return super()._masked_attention(q.float(), k.float(), v.float(), visible).to(q.dtype)
 
@@ -72,6 +77,11 @@ class CpuOps(Ops):
             return super()._swiglu_linear(gate, up, weight)
         # Recomputing stops once the matmul has its operands, so only `swiglu` runs twice.
         return _recomputed(Ops._swiglu_linear, self, gate, up, weight)
+
+
+def multiplies_integers(ops: Ops) -> bool:
+    """Whether the ops use the processor's integer kernel. With a `linear` of its own, a subclass does not."""
+    return torch.int8 in _NATIVE and type(ops).linear is CpuOps.linear
 
 
 class _RmsNorm(torch.autograd.Function):

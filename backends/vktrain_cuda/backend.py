@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from vktrain.backend import Backend, ChipSpec, Memory, Ops
+from vktrain.backend import DTYPES, FP32, Accumulator, Backend, ChipSpec, Memory, OpFormats, Ops, VktrainError
+from vktrain_cuda import quantized
 
 # NVIDIA's dense 16-bit peaks in TFLOP/s. The first name that the device's contains wins; None marks
 # variants with no figure from NVIDIA.
@@ -26,11 +27,15 @@ _PEAK_TFLOPS = {
     "A1000": None,
     "A100": 312,
 }
+# The compute capability from which tensor cores have each recipe's format.
+_RECIPES_FROM = {"int8": (8, 0), "fp8": (8, 9), "fp8_rowwise": (8, 9), "mxfp8": (10, 0)}
+_BLACKWELL = (10, 0)
 
 
 class CudaOps(Ops):
     # A GPU's matmuls need about a thousand rows to reach their rate.
     logits_per_chunk = 1 << 27
+    _is_blackwell = False
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, segments: Tensor | None = None) -> Tensor:
         # Flash attention takes grouped heads, but only in 16 bits and with no mask. The memory-efficient
@@ -44,6 +49,9 @@ class CudaOps(Ops):
         with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
             return super().attention(q, k, v, segments)
 
+    def scaled_matmul(self, a: Tensor, a_scales: Tensor, b: Tensor, b_scales: Tensor, dtype: str) -> Tensor:
+        return quantized.scaled_matmul(a, a_scales, b, b_scales, DTYPES[dtype], self._is_blackwell)
+
 
 class CudaBackend(Backend):
     name = "cuda"
@@ -53,7 +61,7 @@ class CudaBackend(Backend):
     # Memory and peaks are NVIDIA's. The other rates are assumed, at three quarters of NVIDIA's.
     chips: ClassVar = {
         "b200": ChipSpec(178 << 30, 2250e12, fp32_flops=56e12, bandwidth=6e12),
-        "h100": ChipSpec(79 << 30, 989e12, fp32_flops=50e12, bandwidth=2.5e12),
+        "h100": ChipSpec(79 << 30, 989e12, fp32_flops=50e12, bandwidth=2.5e12, lacks=("mxfp8",)),
     }
 
     def why_unusable(self) -> str | None:
@@ -79,12 +87,31 @@ class CudaBackend(Backend):
         torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
 
     def ops(self) -> Ops:
-        return CudaOps()
+        ops = CudaOps()
+        ops._is_blackwell = torch.cuda.is_available() and _capability() >= _BLACKWELL
+        return ops
 
     def precisions(self) -> tuple[str, ...]:
         # Asking for the capability, unlike is_bf16_supported, leaves out emulated BF16.
-        has_bf16 = torch.cuda.get_device_capability()[0] >= 8
+        has_bf16 = _capability() >= (8, 0)
         return ("bf16", "fp16", "fp32") if has_bf16 else ("fp16", "fp32")
+
+    def quantized_kernel(self, recipe: str) -> str | None:
+        if _capability() < _RECIPES_FROM[recipe]:
+            others = [name for name, since in _RECIPES_FROM.items() if _capability() >= since]
+            needed, own = (f"{major}.{minor}" for major, minor in (_RECIPES_FROM[recipe], _capability()))
+            raise VktrainError(
+                f"this GPU has no {recipe}, which needs compute capability {needed}, not {own}. "
+                f"Choose from: {', '.join([*self.precisions(), *others])}."
+            )
+        return "torch._int_mm" if recipe == "int8" else "torch._scaled_mm"
+
+    def formats(self, op: str, dtype: torch.dtype) -> OpFormats | None:
+        # Ada and Hopper sum FP8 products in 13 bits, and cuBLAS moves that sum to FP32 after 128 terms.
+        is_fp8 = dtype in (torch.float8_e4m3fn, torch.float8_e5m2)
+        if op == "scaled_matmul" and is_fp8 and (8, 9) <= _capability() < _BLACKWELL:
+            return OpFormats(FP32, FP32, Accumulator(13, 128))
+        return None
 
     def why_no_compiler(self) -> str | None:
         if importlib.util.find_spec("triton") is None:
@@ -130,3 +157,7 @@ class CudaBackend(Backend):
             "cuda": torch.version.cuda,
             "cudnn": torch.backends.cudnn.version(),
         }
+
+
+def _capability() -> tuple[int, int]:
+    return torch.cuda.get_device_capability()

@@ -7,13 +7,14 @@ from typing import Any, Literal
 
 import torch
 
-from vktrain.backend import BF16, FP16, FP32, InvariantOps, NumberFormat, OpFormats, Ops, VktrainError
+from vktrain.backend import BF16, FP16, FP32, Accumulator, InvariantOps, NumberFormat, OpFormats, Ops, VktrainError
 from vktrain_emulated.chip import EmulatedChip
-from vktrain_emulated.tensor_core import TENSOR_CORES, TensorCoreOps
+from vktrain_emulated.tensor_core import FP8_CORES, PROMOTED_AFTER, TENSOR_CORES, TensorCoreOps
 from vktrain_offload import OffloadBackend
 from vktrain_offload.rounding import Rounding
 
 PRESETS = {"dlfloat16": NumberFormat(6, 9, subnormals=False), "fp16": FP16, "bf16": BF16, "fp32": FP32}
+_RECIPES = {"a100": ("int8",), "h100": ("int8", "fp8", "fp8_rowwise"), "b200": ("int8", "fp8", "fp8_rowwise", "mxfp8")}
 _ROUNDINGS = {"nearest": "to nearest", "away": "to nearest with ties away from zero", "truncate": "toward zero"}
 
 
@@ -59,7 +60,8 @@ class EmulatedBackend(OffloadBackend):
         return self.options.matmul_unit()
 
     def ops(self) -> Ops:
-        return TensorCoreOps(TENSOR_CORES[self.options.chip], self.chip.counts) if self.options.chip else super().ops()
+        name = self.options.chip
+        return TensorCoreOps(TENSOR_CORES[name], self.chip.counts, FP8_CORES.get(name)) if name else super().ops()
 
     def invariant_ops(self) -> Ops:
         return InvariantOps() if self.options.chip else super().invariant_ops()
@@ -67,12 +69,20 @@ class EmulatedBackend(OffloadBackend):
     def precisions(self) -> tuple[str, ...]:
         return ("bf16", "fp16", "fp32") if self.options.chip else super().precisions()
 
+    def quantized_kernel(self, recipe: str) -> str | None:
+        if recipe not in _RECIPES.get(str(self.options.chip), ()):
+            chips = [f"chip={chip}" for chip, recipes in _RECIPES.items() if recipe in recipes]
+            raise VktrainError(f"the chip of backend={self.name} has no {recipe}. These have: {', '.join(chips)}.")
+        return None
+
     def formats(self, op: str, dtype: torch.dtype) -> OpFormats | None:
+        if self.options.chip == "h100" and op == "scaled_matmul" and dtype.is_floating_point and dtype.itemsize == 1:
+            return OpFormats(FP32, FP32, Accumulator(FP8_CORES["h100"].sum_bits, PROMOTED_AFTER))
         return None if self.options.chip else super().formats(op, dtype)
 
     def provenance(self) -> dict[str, Any]:
         chip = self.chip
         emulates = f"matmuls in {chip.numbers}, summed in {chip.accumulator}, rounded {_ROUNDINGS[chip.rounding]}"
         if self.options.chip:
-            emulates = f"16-bit matmuls on the tensor cores of an NVIDIA {self.options.chip.upper()}"
+            emulates = f"matmuls on the tensor cores of an NVIDIA {self.options.chip.upper()}"
         return super().provenance() | {"emulates": emulates}

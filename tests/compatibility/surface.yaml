@@ -6,22 +6,26 @@ vktrain.Shadow: ["Shadow(model, optimizer, every=100, reference=None, out=None, 
   findings, reason, step(), unchecked, verdict]
 vktrain.ShadowCallback: ["ShadowCallback(every=100, reference=None, out=None, budget=0.05, on_fail='warn')",
   findings, reason, unchecked, verdict]
-vktrain.backend: [BF16, FP16, FP32, Backend, ChipSpec, InvariantOps, Memory, NumberFormat, OpFormats, Ops, VktrainError]
+vktrain.backend: [BF16, DTYPES, FP16, FP32, Accumulator, Backend, ChipSpec, InvariantOps, Memory, NumberFormat,
+  OpFormats, Ops, VktrainError, integer_matmul]
+vktrain.backend.Accumulator: ['Accumulator(mantissa_bits, terms=None)', mantissa_bits, terms]
 vktrain.backend.Backend: [chips, compile(block), compile_pays_from_flops, counters(), deterministic_by_default,
   device, download(tensor), 'formats(op, dtype)', full_precision(), fused_optimizer, invariant_ops(),
   memory(), name, ops(), options, peak_flops(precision), precisions(), priority, process_group, provenance(),
-  spares_memory, stage(tensor), 'start(local_rank, deterministic)', synchronize(), tested_on, why_no_compiler(),
-  why_unusable()]
-vktrain.backend.ChipSpec: ['ChipSpec(memory_bytes, peak_flops, fp32_flops, bandwidth, compiles=True)', bandwidth,
-  compiles, fp32_flops, memory_bytes, peak_flops]
+  quantized_kernel(recipe), spares_memory, stage(tensor), 'start(local_rank, deterministic)', synchronize(),
+  tested_on, why_no_compiler(), why_unusable()]
+vktrain.backend.ChipSpec: ['ChipSpec(memory_bytes, peak_flops, fp32_flops, bandwidth, compiles=True, lacks=())',
+  bandwidth, compiles, fp32_flops, lacks, memory_bytes, peak_flops]
 vktrain.backend.InvariantOps: []
 vktrain.backend.Memory: ['Memory(peak_bytes, free_bytes)', free_bytes, peak_bytes]
 vktrain.backend.NumberFormat: ['NumberFormat(exponent_bits, mantissa_bits, subnormals=True)', exponent_bits,
   mantissa_bits, subnormals]
-vktrain.backend.OpFormats: ['OpFormats(operands, result)', operands, result]
-vktrain.backend.Ops: ['add_bias(x, bias)', 'attention(q, k, v, segments=None)', 'embedding(ids, weight)', 'linear(x, weight)',
-  'linear_logprobs(x, weight, targets)', logits_per_chunk, 'rms_norm(x, weight, eps)', 'rope(x, cos, sin)',
-  'sliding_window_attention(q, k, v, segments, window)', 'swiglu(gate, up)', 'token_logprobs(logits, targets)']
+vktrain.backend.OpFormats: ['OpFormats(operands, result, accumulator=None)', accumulator, operands, result]
+vktrain.backend.Ops: ['add_bias(x, bias)', 'attention(q, k, v, segments=None)', 'embedding(ids, weight)',
+  'linear(x, weight)', 'linear_logprobs(x, weight, targets)', logits_per_chunk, 'quantize(x, numbers,
+    scaling)', 'rms_norm(x, weight, eps)', 'rope(x, cos, sin)', 'scaled_matmul(a, a_scales, b, b_scales,
+    dtype)', 'sliding_window_attention(q, k, v, segments, window)', 'swiglu(gate, up)', 'token_logprobs(logits,
+    targets)']
 vktrain.backend.VktrainError: []
 vktrain_ascend: [AscendBackend, AscendOps]
 vktrain_cpu: [CpuBackend, CpuOps]
@@ -65,7 +69,9 @@ names for fault=: [backward_shrink, backward_clip, gradient_underflow, truncatin
   attention_unscaled, norm_backward, logprob_first_weight, rope_bf16_angles, compiled_stale_grad, bit_flip,
   untied_head, mean_of_means, stale_gradients, labels_shifted_twice, divided_twice, small_tensor_reduce,
   bf16_reduce, unsynced_accumulation, clip_on_one_rank, bf16_masters, detached_optimizer, transposed_update,
-  muon_not_orthogonalized, muon_partly_reduced, muon_update_clipped, muon_per_micro_batch, muon_fused_whole, muon_by_shard]
+  muon_not_orthogonalized, muon_partly_reduced, muon_update_clipped, muon_per_micro_batch, muon_fused_whole,
+  muon_by_shard, scaled_matmul_shrink, fp8_gradient_format, stale_quantized_weight, scales_wrong_axis,
+  truncating_cast, narrow_scaled_accumulator]
 recipes: [llama_1b, quickstart, qwen3_8b, twin_tinystories, verify_qwen3_8b, vkore_325m, vkore_46m]
 presets of the launchers: [ascend910bx8, b200x8, cpu, rebellionsx32]
 environment variables: [VKTRAIN_CACHE, VKTRAIN_TRACEBACK]
@@ -73,10 +79,10 @@ train --dry-run --json: [config, parameters, tokens, epochs, ranks, memory_per_r
   notes, chip, fits, memory_by_shadow_mode, checkpoint_bytes, replay, seconds, advice]
 verify --dry-run --json: [config, parameters, shape, device_bytes, host_bytes]
 backends of backends --json: [name, package, usable, reason, tested_on]
-keys of train: [out, branch_from, eval,
-  seed, steps, stop_at, seq_len, batch_size, micro_batch_size, backend, precision=auto|bf16|fp16|fp32,
-  compile=auto|true|false, deterministic=auto|true|false, exact, activation_checkpointing, timeout, fault,
-  model, data, optimizer, engine, shadow, checkpoint, track]
+keys of train: [out, branch_from, seed, steps, stop_at, seq_len, batch_size, micro_batch_size, backend,
+  precision=auto|bf16|fp16|fp32|fp8|fp8_rowwise|mxfp8|int8, base_precision=auto|bf16|fp16|fp32, compile=auto|true|false,
+  deterministic=auto|true|false, exact, activation_checkpointing, timeout, fault, model, data, optimizer,
+  engine, shadow, checkpoint, eval, track]
 keys of train, under model: [layers, width, heads, kv_heads, head_size, ffn, vocab_size, qk_norm, tied,
   rope_theta, norm_eps, init_std, init, init_revision, init_sha256, mask_documents, end_of_document, qkv_bias,
   sliding_window, full_attention_layers, rope_scaling=linear|llama3|yarn, rope_factor, rope_original_length,
@@ -113,13 +119,15 @@ eval.json: [step, losses, twin]
 eval.json, under twin: [step, losses, twin_losses]
 summary.json: [status=finished|interrupted|failed, steps, world_size, engine, backend, parameters, out,
   precision, compiled, loss, eval_loss, tokens_per_s, weights_sha256, fault, error, diverged_at, signal,
-  counters, shadow, skipped_steps, eval_loss_by_source]
+  counters, shadow, skipped_steps, eval_loss_by_source, quantization]
 summary.json, under shadow: [verdict=pass|fail|inconclusive|unchecked, reason, checks, overhead, pearson,
   findings, notes, coverage, contract_sha256, twin, depths]
 summary.json, under shadow.findings: [step, check, op, direction=forward|backward, where, rank, message,
   capsule, last_right_step]
 summary.json, under shadow.depths: [steps, invariants, spot_checks, replays, longest_without_replay, called_replays,
   highest_invariant_score]
+summary.json, under quantization: [base_precision, emulated, kernel, step, products]
+summary.json, under quantization.products: [layer, weight, product=out|dx|dweight, error, saturated, vanished]
 summary.json, under shadow.coverage: [rounds, first_step, last_step, ranks, checked, unchecked]
 summary.json, under shadow.twin: [steps, mean_gap, max_gap, eval_loss, windows, difference, se, seconds]
 compare --json: [verdict=not-twins|different|inconclusive|consistent|equivalent, headline, reason, remedies,

@@ -1,15 +1,18 @@
 """The plugin interface. docs/add-a-backend.md shows how to write a backend."""
 
 from vktrain.backend.base import Backend, ChipSpec, Memory
-from vktrain.backend.formats import BF16, FP16, FP32, NumberFormat, OpFormats
+from vktrain.backend.formats import BF16, DTYPES, FP16, FP32, Accumulator, NumberFormat, OpFormats
 from vktrain.backend.invariant import InvariantOps
 from vktrain.backend.ops import Ops
+from vktrain.backend.quantization import integer_matmul
 from vktrain.errors import VktrainError
 
 __all__ = [
     "BF16",
+    "DTYPES",
     "FP16",
     "FP32",
+    "Accumulator",
     "Backend",
     "ChipSpec",
     "InvariantOps",
@@ -18,4 +21,5 @@ __all__ = [
     "OpFormats",
     "Ops",
     "VktrainError",
+    "integer_matmul",
 ]

@@ -32,6 +32,8 @@ class ChipSpec:
     #: What an elementwise kernel reaches, in bytes a second.
     bandwidth: float
     compiles: bool = True
+    #: The recipes whose format it does not have.
+    lacks: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -82,6 +84,13 @@ class Backend:
     def precisions(self) -> tuple[str, ...]:
         """The precisions that work here, fastest first. `precision=auto` takes the first."""
         return ("bf16", "fp16", "fp32")
+
+    def quantized_kernel(self, recipe: str) -> str | None:
+        """The kernel that multiplies in a recipe such as "fp8", or None if that is emulated, which the run then says.
+
+        A backend whose chip lacks the format raises a `VktrainError`.
+        """
+        return None
 
     def formats(self, op: str, dtype: torch.dtype) -> OpFormats | None:
         """The formats of `op` on tensors of `dtype`, or None if it rounds only to that dtype."""

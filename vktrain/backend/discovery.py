@@ -58,6 +58,11 @@ class AbsentBackend(Backend):
     def ops(self) -> Ops:
         return self._real().ops()
 
+    def quantized_kernel(self, recipe: str) -> str | None:
+        if recipe in self.chip.lacks:
+            raise VktrainError(f"that chip has no {recipe}.")
+        return None
+
     def why_no_compiler(self) -> str | None:
         return None if self.chip.compiles else super().why_no_compiler()
 

@@ -11,6 +11,9 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 from torch.utils.checkpoint import checkpoint
 
+from vktrain.backend.formats import DTYPES
+from vktrain.backend.quantization import Numbers, Scaling, cast_saturating, dequantize, scales_for, spread
+
 # A tile of n queries spans window + n - 1 keys, so a quarter of the window wastes a fifth of the work.
 _TILES_PER_WINDOW, _MIN_TILE = 4, 512
 
@@ -18,7 +21,7 @@ _TILES_PER_WINDOW, _MIN_TILE = 4, 512
 class Ops:
     """The kernels of a backend, one public method for each op.
 
-    Each op returns one tensor and leaves its arguments unchanged. Arguments may be non-contiguous.
+    Each op but `quantize` returns one tensor. It leaves its arguments unchanged, and they may be non-contiguous.
     An op's floating-point operands share a dtype, which is the result's too. Log-probabilities are FP32.
     """
 
@@ -96,6 +99,20 @@ class Ops:
         if len(x_NC) > max(1, self.logits_per_chunk // len(weight)):
             return _ChunkedHead.apply(self, x_NC, weight, targets_N).view(targets.shape)
         return self.token_logprobs(self.linear(x_NC, weight), targets_N).view(targets.shape)
+
+    def quantize(self, x: Tensor, numbers: Numbers, scaling: Scaling) -> tuple[Tensor, Tensor]:
+        """A matrix as 8-bit values and FP32 scales, whose product is nearest to it. It takes no gradient."""
+        scales, factors = scales_for(x, numbers, scaling)
+        return cast_saturating(x * spread(factors, x.shape[1]), numbers), scales
+
+    def scaled_matmul(self, a: Tensor, a_scales: Tensor, b: Tensor, b_scales: Tensor, dtype: str) -> Tensor:
+        """a @ b.T for two results of `quantize`, in `dtype`: "bf16", "fp16" or "fp32". It takes no gradient.
+
+        This default emulates it with `linear` in FP32, which holds the values and their products exactly.
+        """
+        if a_scales.shape[1] > 1:
+            return self.linear(dequantize(a, a_scales), dequantize(b, b_scales)).to(DTYPES[dtype])
+        return (self.linear(a.float(), b.float()) * a_scales * b_scales.T).to(DTYPES[dtype])
 
     def _masked_attention(self, q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tensor:
         """A tile of `sliding_window_attention`, with a TS or B1TS mask: no op of its own, and not for plugins."""

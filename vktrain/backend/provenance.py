@@ -8,6 +8,7 @@ import vktrain
 from vktrain.backend.base import Backend
 from vktrain.backend.formats import DTYPES
 from vktrain.backend.ops import OP_NAMES
+from vktrain.backend.quantization import QUANTIZED_DTYPES
 
 # Variables that choose kernels or precision. Those that name hosts, paths or credentials are left out.
 _FLAG_PREFIXES = (
@@ -48,7 +49,8 @@ def declared_formats(backend: Backend) -> dict[str, str]:
     """The backend's number formats, by op and dtype. The control follows these, so a verdict needs them."""
     return {
         f"{op} in {precision}": f"{formats.operands} operands, {formats.result} result"
+        + f", {formats.accumulator}" * bool(formats.accumulator)
         for op in OP_NAMES
-        for precision, dtype in DTYPES.items()
+        for precision, dtype in {"quantize": {}, "scaled_matmul": QUANTIZED_DTYPES}.get(op, DTYPES).items()
         if (formats := backend.formats(op, dtype))
     }

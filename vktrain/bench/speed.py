@@ -127,7 +127,7 @@ def measure_speed(config: Config, world: World, method: Method) -> Speed:
     shadow = bench.check()
     return Speed(
         backend=plan.backend.name,
-        precision=plan.precision,
+        precision=plan.config.precision,
         engine=config.engine.name,
         compiled=bool(plan.config.compile),
         world_size=world.size,

@@ -3,6 +3,7 @@
 import math
 import shlex
 import shutil
+import statistics
 import sys
 import textwrap
 from pathlib import Path
@@ -37,7 +38,7 @@ def closing_summary(summary: Summary, is_external: bool = False) -> str:
         lines.append(("watched", f"{shadow.depths}."))
     most = _MOST_MODULES if is_external else sys.maxsize
     lines += [("checked" if i == 0 else "", _coverage(*item, most)) for i, item in enumerate(shadow.coverage.items())]
-    lines += _twin(shadow)
+    lines += _twin(shadow) + _quantization(summary)
     lines += [("note", note) for note in shadow.notes]
     if summary.tokens_per_s:
         layers = "compiled" if summary.compiled else "eager"
@@ -101,3 +102,20 @@ def _twin(shadow: ShadowSummary) -> list[tuple[str, str]]:
         gap = f"{twin.difference:+.2g}{error} on {twin.windows} windows"
         lines.append(("", f"evaluation loss minus the twin's, at its last step: {gap}"))
     return [*lines, ("", "The twin shows what the errors add up to. It has no say in the verdict.")]
+
+
+def _quantization(summary: Summary) -> list[tuple[str, str]]:
+    if (found := summary.quantization) is None:
+        return []
+    how = "EMULATED, with no 8-bit kernel" if found.emulated else f"by {found.kernel}"
+    lines = [("format", f"the layers' linears in {summary.precision}, {how}; all else in {found.base_precision}")]
+    if found.products:
+        worst = max(found.products, key=lambda cost: cost.error)
+        median = statistics.median(cost.error for cost in found.products)
+        vanished = max(share for cost in found.products for share in cost.vanished.values())
+        errors = f"{median:.1%} off, and at most {worst.error:.1%} ({worst.product} of {worst.layer}.{worst.weight})"
+        lines.append(
+            ("", f"at step {found.step:,}, a product is typically {errors}; up to {vanished:.1%} of values vanish")
+        )
+        lines.append(("", "That is what the format costs. It has no say in the verdict."))
+    return lines

@@ -59,7 +59,7 @@ def _plan(config: Config, world: "World") -> Outcome:
     shape = real_shape(plan, world.size, config.model.mask_documents)
     peaks = estimate_peaks(plan, shape)
     lines = [
-        ("model", f"{plan.parameters:,} parameters, on {plan.backend.name} in {plan.precision}"),
+        ("model", f"{plan.parameters:,} parameters, on {plan.backend.name} in {plan.config.precision}"),
         ("shape", f"{shape}, the recipe's micro-batch on {counted(world.size, 'rank')}"),
         ("device", f"{peaks.device_bytes / 1e9:.1f} GB at the peak, by estimate"),
         ("host", f"{peaks.host_bytes / 1e9:.1f} GB at the peak, by estimate"),

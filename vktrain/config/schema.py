@@ -2,7 +2,7 @@
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, cast, get_args
 
 from vktrain.config.limits import require_size, require_sizes
 from vktrain.config.parse import Bounds, Count, NonNegative, Positive, Share, Whole
@@ -10,6 +10,8 @@ from vktrain.errors import VktrainError
 from vktrain.io.credentials import hide_credentials, require_distinct
 
 Precision = Literal["bf16", "fp16", "fp32"]
+#: The recipes, in which the layers' linears are quantized to 8 bits.
+RecipeName = Literal["fp8", "fp8_rowwise", "mxfp8", "int8"]
 Beta = Annotated[float, Bounds(0, 1 - 1e-9, "a number from 0 to below 1")]
 Stretch = Annotated[float, Bounds(1, 1e9, "a number from 1 to 1e9")]
 RopeConstant = Annotated[float, Bounds(1e-9, 1e9, "a number from 1e-9 to 1e9")]
@@ -202,7 +204,8 @@ class Config:
     batch_size: Count = 16
     micro_batch_size: Count | None = None
     backend: str = "auto"
-    precision: Literal["auto"] | Precision = "auto"
+    precision: Literal["auto"] | Precision | RecipeName = "auto"
+    base_precision: Literal["auto"] | Precision = "auto"
     compile: Literal["auto"] | bool = "auto"
     deterministic: Literal["auto"] | bool = "auto"
     exact: bool = False
@@ -225,6 +228,16 @@ class Config:
         require_size("batch_size x seq_len", self.tokens_per_step, "tokens_per_step")
         if (self.optimizer.decay_steps or 0) > self.steps:
             raise VktrainError(f"optimizer.decay_steps ({self.optimizer.decay_steps}) exceeds steps ({self.steps}).")
+
+    @property
+    def recipe(self) -> RecipeName | None:
+        """The recipe of the layers' linears, if they are quantized."""
+        return cast(RecipeName, self.precision) if self.precision in get_args(RecipeName) else None
+
+    @property
+    def float_precision(self) -> Precision:
+        """The precision of all that is not quantized, once `auto` is resolved."""
+        return cast(Precision, self.base_precision if self.recipe else self.precision)
 
     @property
     def last_step(self) -> int:

@@ -19,6 +19,8 @@ from vktrain.distributed.shard import TensorOrShard, full_tensor, is_sharded, lo
 from vktrain.distributed.world import World
 from vktrain.io.lazy import LazyMapping
 from vktrain.model.decoder import Block, Decoder
+from vktrain.model.memory import quantized_weight_bytes
+from vktrain.model.quantized import weights_quantized_once
 from vktrain.optim.protocol import Update
 from vktrain.optim.registry import OPTIMIZERS
 
@@ -45,12 +47,14 @@ class Engine:
         self.model, self._world, self._masters = model, args.world, dict(masters)
         self.optimizer = OPTIMIZERS[args.config.optimizer.name].of_run(masters, args.config, args.backend, args.world)
         self._is_sharded = is_sharded(masters)
+        self._keeps_quantized_weights = quantized_weight_bytes(args.config, args.world.size) > 0
 
     def accumulate(self, micro_batches: Sequence[MicroBatch]) -> Tensor:
         """Replace the gradients by those of all ranks' micro-batches, and return their loss."""
         for held in self._masters.values():
             local(held).grad = None
-        return self._accumulate(micro_batches)
+        with weights_quantized_once(self.model.quantized_linears if self._keeps_quantized_weights else ()):
+            return self._accumulate(micro_batches)
 
     def update(self, loss: Tensor, lr: float) -> Update:
         """Clip the gradients and apply them."""

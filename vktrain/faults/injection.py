@@ -14,21 +14,35 @@ import numpy as np
 from vktrain.backend import Ops
 from vktrain.config.parse import Count, Whole, parse_as
 from vktrain.config.recipe import key_values
-from vktrain.config.schema import Config
+from vktrain.config.schema import Config, EvalConfig
 from vktrain.data.layout import BatchLayout
 from vktrain.data.sampler import Batch
 from vktrain.distributed.world import World
 from vktrain.engine.base import Engine
 from vktrain.engine.observer import Observer, Step
 from vktrain.errors import VktrainError, suggest
-from vktrain.faults import engine, kernels, muon
+from vktrain.faults import engine, kernels, muon, quantized
 from vktrain.faults.engine import FaultyEngine
 from vktrain.model.decoder import Block
 from vktrain.model.families import model_spec
 from vktrain.model.spec import Role
 
 # What a run must have for a fault to change anything.
-Need = Literal["ranks", "rows", "passes", "accumulation", "masked tokens", "compile", "tied", "clip", "muon"]
+Need = Literal[
+    "ranks",
+    "rows",
+    "passes",
+    "accumulation",
+    "masked tokens",
+    "compile",
+    "tied",
+    "clip",
+    "muon",
+    "recipe",
+    "e5m2",
+    "scale axis",
+    "evaluation",
+]
 
 
 @dataclass(frozen=True)
@@ -82,6 +96,14 @@ FAULTS = {
     "muon_per_micro_batch": Fault(engine=muon.PerMicroBatch, needs=("muon", "accumulation"), everywhere=True),
     "muon_fused_whole": Fault(engine=muon.FusedOrthogonalized, needs=("muon",), everywhere=True),
     "muon_by_shard": Fault(engine=muon.ShardsOrthogonalized, needs=("muon", "ranks")),
+    "scaled_matmul_shrink": Fault(quantized.ScaledMatmulShrink, needs=("recipe",), within="layer"),
+    "fp8_gradient_format": Fault(quantized.GradientFormat, needs=("recipe", "e5m2"), within="layer"),
+    "stale_quantized_weight": Fault(
+        block=quantized.stale_quantized_weight, needs=("recipe", "evaluation"), within="layer"
+    ),
+    "scales_wrong_axis": Fault(quantized.ScalesWrongAxis, needs=("recipe", "scale axis"), within="layer"),
+    "truncating_cast": Fault(quantized.TruncatingCast, needs=("recipe",), within="layer"),
+    "narrow_scaled_accumulator": Fault(quantized.NarrowScaledAccumulator, needs=("recipe",), within="layer"),
 }
 
 
@@ -108,7 +130,7 @@ class Injection(Observer):
         self._waiting: list[Callable[[], None]] = []
 
     def adapt(self, config: Config) -> Config:
-        """Gives the fault what it needs, where the config leaves that open. A fault of Muon's chooses Muon."""
+        """Gives the fault what it needs, where the config leaves that open. It may choose Muon, or a recipe."""
         if "compile" in self._fault.needs and config.compile == "auto":
             config = replace(config, compile=True)
         if "passes" in self._fault.needs and config.micro_batch_size is None:
@@ -117,6 +139,10 @@ class Injection(Observer):
             config = replace(config, micro_batch_size=1)
         if "muon" in self._fault.needs:
             config = replace(config, optimizer=replace(config.optimizer, name="muon"))
+        if "recipe" in self._fault.needs and config.precision == "auto":
+            config = replace(config, precision="fp8" if "e5m2" in self._fault.needs else "fp8_rowwise")
+        if "evaluation" in self._fault.needs and config.eval == EvalConfig():
+            config = replace(config, eval=EvalConfig(every=self._place.step))
         return config
 
     def require_effect(self, config: Config, layout: BatchLayout) -> None:
@@ -131,9 +157,15 @@ class Injection(Observer):
             "compile": (config.compile is True, "compile=true"),
             "tied": (config.model.tied, "model.tied=true"),
             "clip": (config.optimizer.clip is not None, "optimizer.clip"),
+            "recipe": (config.recipe is not None, "a precision such as fp8 or int8"),
+            "e5m2": (config.recipe == "fp8", "precision=fp8, whose gradients have a format of their own"),
+            "scale axis": (config.recipe != "fp8", "a recipe with more than one scale, such as precision=fp8_rowwise"),
+            "evaluation": ((config.eval.every or config.steps) < config.steps, "an eval.every below steps"),
         }
         place = self._place
+        is_in_a_layers_linear = place.layer is not None and "linear" in vars(self._fault.ops or object)
         for met, what in (
+            (not (config.recipe and is_in_a_layers_linear), "a layer whose linears are not quantized"),
             *(needs[need] for need in self._fault.needs),
             ((place.layer or 0) < config.model.layers, f"a layer below {config.model.layers}"),
             ((place.rank or 0) < layout.ranks, f"a rank below {layout.ranks}"),

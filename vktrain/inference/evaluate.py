@@ -6,7 +6,6 @@
 import logging
 import math
 from dataclasses import dataclass, replace
-from typing import cast
 
 import numpy as np
 
@@ -202,6 +201,6 @@ def _scorer_for_run(run: Run, config: ScoringConfig, world: World) -> Scorer:
         log.info("the run's backend, %s, is not usable here, so %s scores it", trained.backend, backend.name)
     precision = config.precision
     if precision == "auto":
-        precision = cast(Precision, trained.precision if trained.precision in backend.precisions() else "fp32")
+        precision = trained.float_precision if trained.float_precision in backend.precisions() else "fp32"
     rows = BatchLayout.of(trained.batch_size, trained.micro_batch_size, run.record.starts[-1].world_size).rows
     return Scorer(backend, precision, world, config.micro_batch_size or rows, trained.exact)

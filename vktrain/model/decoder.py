@@ -1,14 +1,17 @@
 """A model spec as `nn.Module`s, which own the parameters and give engines and hooks their boundaries."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
+from vktrain.backend.quantization import Recipe
 from vktrain.config.schema import ModelConfig
 from vktrain.model.families import model_spec
+from vktrain.model.quantized import Compiler, QuantizedLinear
 from vktrain.model.spec import BlockFunction, BlockSpec, ComputeContext, Weights, split_parameter_name
 
 
@@ -24,18 +27,26 @@ class Block(nn.Module):
         self.activation_checkpointing = self.recast_in_backward = False
         #: Wraps the function for one micro-batch under activation checkpointing, and so sees both of its passes.
         self.watch_passes: Callable[[BlockFunction], BlockFunction] | None = None
+        #: Its quantized linears, by weight. With gradients off, it uses the weights as they are.
+        self.linears: dict[str, QuantizedLinear] = {}
         for name, weight in weights.items():
             self.register_parameter(name, weight)
+
+    def quantize(self, recipe: Recipe, compiler: Compiler | None = None) -> None:
+        """Makes its linears train in this recipe."""
+        self.linears = {key: QuantizedLinear(key, recipe, lambda: self.ctx.ops, compiler) for key in self.spec.linears}
 
     @property
     def is_compiled(self) -> bool:
         return self.training_function is not self.spec.function
 
     def forward(self, *inputs: Tensor | None) -> Tensor:
-        arguments: tuple[Any, ...] = (self.ctx, dict(self.named_parameters()), *inputs)
+        weights = dict(self.named_parameters())
         if not torch.is_grad_enabled():
             # Evaluation is too brief to repay a second compilation.
-            return self.spec.function(*arguments)
+            return self.spec.function(self.ctx, weights, *inputs)
+        ctx = replace(self.ctx, linears=self.linears) if self.linears else self.ctx
+        arguments: tuple[Any, ...] = (ctx, weights, *inputs)
         if self.activation_checkpointing:
             function = _casting_first(self.training_function) if self.recast_in_backward else self.training_function
             function = self.watch_passes(function) if self.watch_passes else function
@@ -70,6 +81,10 @@ class Decoder(nn.Module):
         self.head = head
         for name, table in self.spec.tables(seq_len).items():
             self.register_buffer(name, table.to(device), persistent=False)
+
+    @property
+    def quantized_linears(self) -> list[QuantizedLinear]:
+        return [linear for block in self.blocks.values() for linear in block.linears.values()]
 
     def forward(self, ids_BT: Tensor, targets_BT: Tensor | None = None) -> Tensor:
         """Each target's log-probability, or the logits if there are no targets."""

@@ -10,12 +10,15 @@ from dataclasses import dataclass, field
 import torch
 
 from vktrain.backend import Ops
+from vktrain.backend.quantization import MX_BLOCK
 from vktrain.config.schema import Config
 from vktrain.model.families import model_spec
 from vktrain.model.spec import BlockSpec, ModelSpec
 
 _FP32 = 4
 _GATHERING = ("zero3", "fsdp")
+# Enough for 8 billion parameters, and a fifth of an H100.
+_MOST_QUANTIZED_BYTES = 16 << 30
 MUON_ITERATIONS = 5
 # A rank orthogonalizes this many elements at a time, or one matrix that has more.
 _MUON_BATCH = 1 << 26
@@ -43,7 +46,7 @@ def estimate_memory(
 ) -> MemoryEstimate:
     """The memory for `passes` micro-batches of `rows` sequences on each rank. `config.precision` must be resolved."""
     model, engine, tokens = config.model, config.engine.name, rows * config.seq_len
-    size = _FP32 if config.precision == "fp32" else 2
+    size = _FP32 if config.float_precision == "fp32" else 2
     spec = model_spec(model)
     whole = _FP32 * spec.parameter_count
     share = -(-whole // ranks)
@@ -74,8 +77,24 @@ def estimate_memory(
     backward = max(through_head, max(layers) // 2 + (max(layers) if config.activation_checkpointing else 0))
     # The update takes the place of the activations.
     backward = max(backward, _muon_bytes(config, ranks) - kept - head)
-    in_transit = _in_transit(config, spec, ranks, passes)
+    in_transit = _in_transit(config, spec, ranks, passes) + quantized_weight_bytes(config, ranks)
     return MemoryEstimate(weights, gradients, optimizer, kept + head, backward + in_transit)
+
+
+def quantized_weight_bytes(config: Config, ranks: int) -> int:
+    """What a rank keeps of the quantized weights during a step: each matrix whole, for both of its products.
+
+    It is 0 if they are quantized at each use, which gives the same bits: where there is only one use, or where a
+    sharded model is too large.
+    """
+    passes = math.ceil(config.batch_size / ranks / (config.micro_batch_size or config.batch_size))
+    if not config.recipe or (passes == 1 and not config.activation_checkpointing):
+        return 0
+    elements = sum(
+        math.prod(layer.weights[key].shape) for layer in model_spec(config.model).layers for key in layer.linears
+    )
+    size = 2 * (elements + (_FP32 * elements // MX_BLOCK if config.recipe == "mxfp8" else 0))
+    return 0 if config.engine.shards_weights and size > _MOST_QUANTIZED_BYTES else size
 
 
 def optimizer_state_bytes(config: Config) -> int:
@@ -92,7 +111,7 @@ def muon_matrices(config: Config) -> Counter[tuple[int, int]]:
 
 def muon_dtype(config: Config) -> torch.dtype:
     """The dtype of Muon's iteration. FP16 has too little range for it, and a chip that trains in that may lack BF16."""
-    return torch.float32 if config.precision in ("fp32", "fp16") else torch.bfloat16
+    return torch.float32 if config.float_precision in ("fp32", "fp16") else torch.bfloat16
 
 
 def muon_flops(config: Config, ranks: int) -> float:
@@ -106,9 +125,17 @@ def matrices_at_once(shape: tuple[int, int]) -> int:
     return max(1, _MUON_BATCH // math.prod(shape))
 
 
-def recorded_bytes(spec: ModelSpec, block: BlockSpec, tokens: int) -> int:
+def recorded_bytes(config: Config, block: BlockSpec, rows: int) -> int:
     """What the shadow keeps of a block until it replays it: its input and result, their gradients, and its weights'."""
-    return _FP32 * (block.size + (4 if block.role == "layer" else 2) * tokens * spec.config.width)
+    gradients = block.size * (2 if config.recipe and block.linears else 1)
+    activations = (4 if block.role == "layer" else 2) * rows * config.seq_len * config.model.width
+    return _FP32 * (gradients + activations) + format_error_bytes(config, block, rows)
+
+
+def format_error_bytes(config: Config, block: BlockSpec, rows: int) -> int:
+    """What the shadow keeps of the errors of a block's quantized linears: one for each element of y and of dx."""
+    widths = sum(sum(block.weights[key].shape) for key in block.linears) if config.recipe else 0
+    return (_FP32 if config.float_precision == "fp32" else 2) * rows * config.seq_len * widths
 
 
 def _muon_bytes(config: Config, ranks: int) -> int:

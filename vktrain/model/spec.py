@@ -7,7 +7,7 @@ result of the block before it, and side inputs, which are position tables, docum
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, TypeVar
 
@@ -32,6 +32,18 @@ class ComputeContext:
     ops: Ops
     config: ModelConfig
     dtype: torch.dtype
+    #: By the name of a weight, what takes the place of `ops.linear` for it: a quantized linear, or its replay.
+    linears: Mapping[str, Callable[[Tensor, Tensor], Tensor]] = field(default_factory=dict)
+
+    def linear(self, x: Tensor, weights: Weights, key: str) -> Tensor:
+        """x @ weights[key].T, for a weight among the block's `linears`."""
+        weight = weights[key].to(self.dtype)
+        return self.linears[key](x, weight) if key in self.linears else self.ops.linear(x, weight)
+
+    def swiglu_linear(self, gate: Tensor, up: Tensor, weights: Weights, key: str) -> Tensor:
+        if key in self.linears:
+            return self.linear(self.ops.swiglu(gate, up), weights, key)
+        return self.ops._swiglu_linear(gate, up, weights[key].to(self.dtype))
 
 
 @dataclass(frozen=True)
@@ -108,6 +120,8 @@ class BlockSpec:
     invariants: tuple[Invariant, ...] = ()
     #: Its sliding window. A check of no more tokens than this would not see it.
     window: int | None = None
+    #: The weights that it passes to `ComputeContext.linear`, once each. A recipe such as FP8 quantizes those.
+    linears: tuple[str, ...] = ()
 
     @property
     def size(self) -> int:

@@ -1,5 +1,6 @@
 """What a recorded call of vktrain's own model was a call to, and how to run it again with any `Ops`."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
@@ -7,7 +8,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from vktrain.backend import Ops
+from vktrain.backend import OpFormats, Ops
 from vktrain.backend.formats import DTYPES
 from vktrain.config.schema import ModelConfig, Precision
 from vktrain.model.families import model_spec
@@ -15,8 +16,9 @@ from vktrain.model.spec import BlockSpec, ComputeContext
 from vktrain.numerics.call import HOST, Call, Function, Results, Tensors, elements_at_once, reference_dtype, replay
 from vktrain.numerics.contract import load_contract
 from vktrain.numerics.metrics import aligned, measure, measure_gradients
-from vktrain.numerics.ops import OPS, Formats, ReferenceOps
-from vktrain.record.schema import Observation
+from vktrain.numerics.ops import OPS, QUANTIZED_OPS, Formats, ReferenceOps
+from vktrain.numerics.quantization import error_names, replayed_linears
+from vktrain.record.schema import Direction, ErrorMetrics, Observation
 
 
 @dataclass(frozen=True)
@@ -28,11 +30,14 @@ class CallSite:
     where: str
     op: str | None = None
     call: int = 0
-    #: The op's arguments that are numbers.
-    constants: dict[str, int | float] = field(default_factory=dict)
+    #: The op's arguments that are numbers or names.
+    constants: dict[str, int | float | str] = field(default_factory=dict)
     compiled: bool = False
     #: The block's weight that the op was given, if any.
     weight: str | None = None
+    #: In a quantized linear: the product that the call belongs to, and the operand that it quantizes.
+    product: str | None = None
+    operand: str | None = None
 
     @property
     def check(self) -> Literal["op", "block"]:
@@ -61,16 +66,29 @@ class CallSite:
         """The arguments that have a value for each token."""
         if self.op:
             return (*OPS[self.op].per_token, *["segments"] * self.mixes_tokens)
-        return tuple(name for name in self.arguments if name not in self.tables)
+        errors = (name for key in self.block.weights for name in error_names(key))
+        return (*(name for name in self.arguments if name not in self.tables), *errors)
+
+    def label(self, direction: Direction, name: str) -> tuple[Direction, str]:
+        """The direction and the name of a result in messages. A quantized product may belong to the backward pass."""
+        if not self.product:
+            return direction, name
+        of = self.operand and self.operand + f" for {self.product}" * (self.product != "out")
+        label = f"{name} of {of}" if name != "out" else of or self.product
+        return "forward" if self.product == "out" else "backward", label
 
     def dtype(self, call: Call) -> torch.dtype:
         """The dtype that the call computed in."""
+        if "dtype" in self.constants:
+            return DTYPES[str(self.constants["dtype"])]
         return (
             next(t.dtype for t in call.inputs.values() if t.is_floating_point()) if self.op else DTYPES[self.precision]
         )
 
     def terms(self, call: Call, gradient: str | None = None) -> int:
         """How many terms 16-bit matmuls sum on the way to an element of the result, or of this input's gradient."""
+        if not self.per_token:
+            return call.inputs["a"].shape[1] if self.op == "scaled_matmul" else 0
         first = call.inputs[self.per_token[0]]
         if self.dtype(call).itemsize > 2 or not first.is_floating_point():
             return 0
@@ -82,12 +100,18 @@ class CallSite:
     def function(self, ops: Ops, dtype: torch.dtype | None = None) -> Function:
         """The op or the block as eager code on `ops`."""
         if (op := self.op) is not None:
-            return lambda inputs: {"out": getattr(ops, op)(*self.positional(inputs | self.constants))}
+
+            def run_op(inputs: Tensors) -> Tensors:
+                results, names = getattr(ops, op)(*self.positional(inputs | self.constants)), OPS[op].results
+                return dict(zip(names, results, strict=True)) if len(names) > 1 else {"out": results}
+
+            return run_op
         ctx, block = ComputeContext(ops, self.model, dtype or DTYPES[self.precision]), self.block
 
         def run(inputs: Tensors) -> Tensors:
             weights, arguments = {key: inputs[key] for key in block.weights}, self.positional(inputs)
-            return block_outputs(block, block.function(ctx, weights, *arguments), arguments, ctx.dtype)
+            with_errors = replace(ctx, linears=replayed_linears(block.weights, inputs))
+            return block_outputs(block, block.function(with_errors, weights, *arguments), arguments, ctx.dtype)
 
         return run
 
@@ -124,13 +148,38 @@ class ReplayResult:
         site, got = self.site, got or self.call.results()
         results = list(aligned(got, self.reference, self.control))
         gradients = [tensors for direction, _, tensors in results if direction == "backward"]
-        measured = [measure(*tensors) for direction, _, tensors in results if direction == "forward"]
+        outputs = [tensors for direction, _, tensors in results if direction == "forward"]
+        measured = [(_measure_choices if site.op and OPS[site.op].choices else measure)(*each) for each in outputs]
         measured += measure_gradients(gradients, site.dtype(self.call))
         terms = [site.terms(self.call, name) for name in (*[None] * len(got.outputs), *got.gradients)]
+        if site.op == "scaled_matmul" and results:
+            terms[0], error = short_sum(self.formats(site.op, self.call.inputs["a"].dtype), terms[0])
+            own = measured[0]
+            measured[0] = replace(
+                own, control_error=math.hypot(own.control_error, error), control_peak=own.control_peak + 2 * error
+            )
+        labels = [site.label(way, name) for way, name, _ in results]
         return [
             Observation(site.check, site.op, way, site.where, name, figures, site.call, weight=site.weight, terms=count)
-            for (way, name, _), figures, count in zip(results, measured, terms, strict=True)
+            for (way, name), figures, count in zip(labels, measured, terms, strict=True)
         ]
+
+
+def _measure_choices(got: Tensor, reference: Tensor, control: Tensor) -> ErrorMetrics:
+    """`measure`, which is quick where every choice is right."""
+    if got.shape == reference.shape and torch.equal(got := got.float(), reference):
+        return ErrorMetrics(elements=max(1, got.numel()))
+    return measure(got, reference, control)
+
+
+def short_sum(declared: OpFormats | None, terms: int) -> tuple[int, float]:
+    """For a sum in a declared accumulator: the terms that would shrink one in FP32 as much, and its relative error."""
+    if not (declared and (accumulator := declared.accumulator)):
+        return terms, 0.0
+    contract, short = load_contract(), min(terms, accumulator.terms or terms)
+    step = 2.0**-accumulator.mantissa_bits
+    shrink = contract.short_sum_shrink * step * short
+    return terms + round(shrink / contract.shrink_per_term), contract.short_sum_error * step * math.sqrt(short)
 
 
 def control_ops(formats: Formats) -> ReferenceOps:
@@ -152,6 +201,10 @@ def replay_trusted(
 ) -> ReplayResult:
     """Replays the call as the reference and as the control. A `quick` reference is FP32, even for an FP32 call."""
     trusted, dtype = call, site.dtype(call)
+    if site.op and (choices := OPS[site.op].choices):
+        call = replace(call, outputs={name: output.float() for name, output in call.outputs.items()})
+        right = Results(choices(call.to(device), load_contract(), **site.constants), {})
+        return ReplayResult(site, call, right, right, formats)
     if site.tables and not site.op:
         tables = model_spec(site.model).reference_tables(call.inputs[site.arguments[0]].shape[1])
         tables = tables if device == HOST else {name: table.float() for name, table in tables.items()}
@@ -159,6 +212,8 @@ def replay_trusted(
     high = torch.float32 if quick else reference_dtype(dtype, device)
     reference = control = _replay_in_pieces(site, site.function(ReferenceOps(), high), trusted, device, high)
     is_declared = any(formats(op, dtype) for op in OPS)
+    if site.op == "scaled_matmul":
+        is_declared = bool(formats(site.op, call.inputs["a"].dtype) or formats("linear", torch.float32))
     if high == torch.float32 != dtype and site.op and OPS[site.op].rounds_once and not is_declared:
         control = Results(*({name: t.to(dtype) for name, t in group.items()} for group in vars(reference).values()))
     elif high != dtype or is_declared:
@@ -171,9 +226,12 @@ def _replay_in_pieces(
 ) -> Results:
     """`replay`, a few sequences at a time. A weight's gradient is summed before it is rounded."""
     per_token = [name for name in site.per_token if name in call.inputs]
+    if not per_token:
+        return replay(function, call, device, dtype, device, trusted=True)
     count = len(call.inputs[per_token[0]])
     widest = max(
-        t.numel() for t in (*map(call.inputs.get, per_token), *call.output_gradients.values()) if t is not None
+        t.numel()
+        for t in (*(call.inputs[n] for n in per_token if n in site.arguments), *call.output_gradients.values())
     )
     # A block's intermediates are several times as wide as its input.
     step = max(1, elements_at_once(device) * count // (max(widest, 1) * (1 if site.op else 8)))
@@ -208,7 +266,9 @@ def block_outputs(block: BlockSpec, out: Tensor, arguments: Sequence[Tensor], dt
     return {"out": out} | {name: given[name].to(dtype) for name in block.tables}
 
 
-def direct_ops(block: BlockSpec) -> list[str]:
-    """The ops that the block calls on every backend."""
+def direct_ops(block: BlockSpec, is_quantized: bool = False) -> list[str]:
+    """The ops that the block trains with on every backend."""
     parts = {part for op in block.ops for part in OPS[op].parts}
+    if is_quantized and block.linears:
+        return [*(op for op in block.ops if op not in (*parts, "linear")), *QUANTIZED_OPS]
     return [op for op in block.ops if op not in parts]

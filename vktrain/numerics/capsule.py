@@ -19,6 +19,7 @@ from vktrain.numerics import capsule_script
 from vktrain.numerics.call import Call, Results, Tensors, lay_out
 from vktrain.numerics.call_site import CallSite, ReplayResult
 from vktrain.numerics.contract import load_contract
+from vktrain.numerics.metrics import largest
 from vktrain.numerics.ops import OPS
 from vktrain.record.atomic import DirectoryFormat
 from vktrain.record.files import plain, write_atomically
@@ -166,7 +167,9 @@ def _for_the_script(replayed: ReplayResult | TorchReplayResult) -> dict[str, Any
         low_dtype = replayed.low_dtype and str(replayed.low_dtype).removeprefix("torch.")
         return {"contract": load_contract(), "low_dtype": low_dtype}
     site, block = replayed.site, None
-    dtypes = dict.fromkeys((DTYPES[site.precision], torch.float32))
+    dtypes = dict.fromkeys(
+        (DTYPES[site.precision], torch.float32, *(t.dtype for t in replayed.call.inputs.values() if site.product))
+    )
     formats = {f"{op} {dtype}": found for op in OPS for dtype in dtypes if (found := replayed.formats(op, dtype))}
     if not site.op:
         block = {"name": site.where, "function": getattr(site.block.function, "__name__", None)}
@@ -256,6 +259,11 @@ def synthetic_call(site: CallSite | TorchSite, call: Call) -> Call:
             values = model_spec(site.model).reference_tables(len(real))[name]
         elif "mask" in name or real.dtype == torch.bool:
             values = real
+        elif isinstance(site, CallSite) and site.op == "scaled_matmul":
+            # A power of two is a scale in every recipe.
+            typical = real.double().nan_to_num(1, 1, 1).abs().mean().log2().round().exp2()
+            values = (torch.randn(real.shape, generator=generator) * typical).clamp(-largest(real), largest(real))
+            values = typical.expand(real.shape) if "scales" in name else values
         elif real.is_floating_point():
             scale = real.double().nan_to_num(0, 0, 0).square().mean().sqrt().log2().round().exp2()
             values = torch.randn(real.shape, generator=generator) * scale

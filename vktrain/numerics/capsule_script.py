@@ -28,7 +28,7 @@ from torch import Tensor
 from capsule_judge import {names}
 
 
-# Put your kernel here. It must be differentiable, as a torch.autograd.Function is.
+# Put your kernel here. If the call has gradients, it must be differentiable, as a torch.autograd.Function is.
 {candidate}
 
 

@@ -73,6 +73,7 @@ class InvariantLimits:
     most_usual: Positive
     usual_per_control_error: Positive
     forgetting: Positive
+    recipe_units: dict[str, Positive]
 
 
 @dataclass(frozen=True)
@@ -124,6 +125,9 @@ class Contract:
     shrink_per_term: Positive
     shrink_spread: Positive
     iteration_error: Positive
+    near_tie: Positive
+    short_sum_error: Positive
+    short_sum_shrink: Positive
     floors: dict[str, Positive]
     limits: dict[str, Limits]
     external: ExternalLimits

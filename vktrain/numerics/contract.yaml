@@ -4,7 +4,7 @@
 # Limits come from the number formats and from healthy runs, never from a fault. "Seen" is the highest value in
 # runs of `benchmarks/detection.py healthy --first-seed 100`, and in two layers of the 46M shape, on a CPU.
 format: 1
-sha256: fd7194399c95099c3c3e911336baff76a12387ce8bc6854bec8e05d9c298e0cc
+sha256: f6b704d22e40b68bde7e0f152d8cb1b8f4187ec0162ac6f029627d22cd6f6f95
 
 alarm:
   value: 2.0
@@ -50,6 +50,19 @@ iteration_error:
   value: 0.02
   reason: >-
     The least error of a step that was iterated in 16 bits: that of a Gaussian matrix, whose singular values are alike.
+near_tie:
+  value: 4.0e-6
+  reason: >-
+    A quantizer may divide by its scale or multiply by the reciprocal, and take a logarithm in FP32. Within this
+    relative distance of a tie, 32 roundings of FP32, a value or a scale may go either way.
+short_sum_error:
+  value: 0.25
+  reason: >-
+    The relative error of a sum in a declared short accumulator, in its steps, over the root of the terms. A model of
+    Hopper's FP8 tensor core gives 0.15.
+short_sum_shrink:
+  value: 0.016
+  reason: Such a sum is cut toward zero once in 32 terms, by half a step on average. This is its steps for each term.
 
 # The least relative error that a control is credited with, by the dtype of its result.
 floors:
@@ -86,6 +99,11 @@ limits:
     reason: >-
       Exact products, summed in FP32 and rounded once, give the control's error (seen 1.0) and no slope. One
       more rounding gives 1.41.
+  op.quantize:
+    size: 1
+    peak: 1
+    bias: 1
+    reason: Near-ties aside, a quantizer has no freedom, so its error is zero. These are multiples of FP32's floor.
   op.rms_norm:
     size: 6
     peak: 25
@@ -384,3 +402,6 @@ invariants:
   forgetting:
     value: 0.995
     reason: What is usual falls back by this factor at each step.
+  recipe_units:
+    value: {fp8: 0.0625, fp8_rowwise: 0.03125, mxfp8: 0.03125, int8: 0.015}
+    reason: The unit of a quantized layer, in place of its dtype's rounding.

@@ -80,7 +80,7 @@ class Judge:
         corrected = []
         for one in seen:
             for sample in (sample for sample in sampled if sample.tensor == one.tensor):
-                if replayed.control is reference:
+                if replayed.control is reference and replayed.site.op != "quantize":
                     # Only the host can tell what FP32 itself explains. Candidate and reference each have that error.
                     error, peak = (
                         math.sqrt(2) * x for x in (sample.figures.control_error, sample.figures.control_peak)
@@ -137,8 +137,11 @@ def _elements(call: Call) -> int:
 
 def _flops(site: CallSite, call: Call) -> float:
     """Roughly the work of one pass forward and backward, with an elementwise operation counted as ten."""
+    if not site.per_token:
+        return 2.0 * site.terms(call) * call.outputs["out"].numel() + 30 * _elements(call)
     first = call.inputs[site.per_token[0]]
     tokens = first.numel() // (first.shape[-1] if first.is_floating_point() else 1)
-    weights = sum(t.numel() for name, t in call.inputs.items() if name not in site.arguments or name == "weight")
-    keys = min(first.shape[-2], site.constants.get("window", math.inf)) if site.mixes_tokens else 0
+    others = {*site.arguments, *site.per_token} - {"weight"}
+    weights = sum(t.numel() for name, t in call.inputs.items() if name not in others)
+    keys = min(first.shape[-2], float(site.constants.get("window", math.inf))) if site.mixes_tokens else 0
     return 6.0 * (tokens * weights * first.is_floating_point() + first.numel() * keys) + 100 * _elements(call)

@@ -1,9 +1,12 @@
 """Where an error lies: in which call, and where in the tensor."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
 from vktrain.backend.formats import DTYPES
+from vktrain.backend.quantization import QUANTIZED_DTYPES
 from vktrain.errors import listing
 from vktrain.numerics.call import Results, Tensors
 from vktrain.numerics.call_site import ReplayResult
@@ -24,6 +27,9 @@ def describe_call(replayed: ReplayResult, seen: Observation) -> str:
     """Sentences on a failed call's shapes and dtypes, and on where the error lies in the tensor that was `seen`."""
     site, call = replayed.site, replayed.call
     shown = {name: call.inputs[name] for name in site.arguments if name in call.inputs and name not in site.tables}
+    seen = replace(
+        seen, tensor={site.label("forward", name)[1]: name for name in call.outputs}.get(seen.tensor, seen.tensor)
+    )
     return describe_results(shown, seen, call.results(), replayed.reference, replayed.control)
 
 
@@ -35,7 +41,7 @@ def describe_results(shown: Tensors, seen: Observation, *sides: Results) -> str:
 
 
 def _dtype(tensor: Tensor) -> str:
-    names = {dtype: name.upper() for name, dtype in DTYPES.items()}
+    names = {dtype: name.upper() for name, dtype in (DTYPES | QUANTIZED_DTYPES).items()}
     return names.get(tensor.dtype, str(tensor.dtype).removeprefix("torch."))
 
 

@@ -9,7 +9,7 @@ from vktrain.record.schema import Observation
 
 #: The `tensor` of observations that compare no values.
 TOKENS, INCOMING_GRADIENT, RECOMPUTATION = "tokens", "incoming gradient", "recomputation"
-RANK_SUM, RERUN = "sum over ranks", "rerun"
+RANK_SUM, RERUN, PRODUCTS = "sum over ranks", "rerun", "quantized products"
 # A slope is the story when it accounts for this share of the error.
 _MOSTLY_SLOPE = 0.7
 
@@ -52,6 +52,13 @@ def failure(seen: Observation, statistic: str, explained: float) -> str:
             f"rounding explains {_percent(figures.control_peak)}."
         )
     return f"{subject} is off by {_percent(figures.error)}; rounding explains {_percent(explained)}."
+
+
+def stale_weight(seen: Observation) -> str:
+    return (
+        f"the quantized weight that the {seen.direction} pass used in {_place(seen)} is stale: "
+        "it is not what quantize makes of that weight now."
+    )
 
 
 def elsewhere(seen: Observation, places: Sequence[str], on_ranks: Sequence[int]) -> str:

@@ -119,7 +119,7 @@ def as_rows(x: Tensor) -> Tensor:
 
 def largest(tensor: Tensor) -> float:
     """The largest magnitude; NaN if any element is."""
-    low, high = torch.aminmax(tensor)
+    low, high = torch.aminmax(tensor.float() if tensor.itemsize == 1 else tensor)
     return float(torch.maximum(-low, high))
 
 

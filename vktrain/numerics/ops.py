@@ -15,14 +15,17 @@ import torch
 from torch import Tensor
 
 from vktrain.backend import OpFormats, Ops
+from vktrain.backend.formats import DTYPES
 from vktrain.backend.ops import OP_NAMES
-from vktrain.numerics.call import Call, elements_at_once
+from vktrain.backend.quantization import QUANTIZED_DTYPES
+from vktrain.numerics.call import Call, Tensors, elements_at_once
 from vktrain.numerics.pieces import in_pieces
 from vktrain.numerics.probes import window_edges
+from vktrain.numerics.quantization import by_recipe, exact_product
 from vktrain.numerics.rounding import round_to
 
 Formats = Callable[[str, torch.dtype], OpFormats | None]
-Method = TypeVar("Method", bound=Callable[..., Tensor])
+Method = TypeVar("Method", bound=Callable[..., object])
 
 _LOG2_E = 1.4426950408889634
 _SHORTEST_PIECE = 256
@@ -32,8 +35,9 @@ _SHORTEST_PIECE = 256
 class OpSpec:
     """What the shadow and `verify` know about an op. As a decorator, it registers the op's reference."""
 
-    #: Given a `SampleMaker` and the sizes that a block declares, returns the op's arguments by name.
-    sample: Callable[..., Mapping[str, Tensor | int | float]]
+    #: Given a `SampleMaker` and the sizes that a block declares, returns the op's arguments by name. The ops of a
+    #: quantized linear have none, since `verify` samples the linear.
+    sample: Callable[..., Mapping[str, Tensor | int | float]] | None
     #: The arguments that have a value for each token, and the axis of their tokens.
     per_token: tuple[str, ...]
     time_axis: int = 1
@@ -42,7 +46,7 @@ class OpSpec:
     #: The arguments that are the model's position tables.
     tables: tuple[str, ...] = ()
     #: How a call is cut into slices that can be replayed alone.
-    slicing: Literal["tokens", "matmul", "columns"] = "tokens"
+    slicing: Literal["tokens", "matmul", "columns", "quantized rows", "quantized tile"] = "tokens"
     #: Whether its control is no more than the FP32 reference with each result rounded.
     rounds_once: bool = True
     #: Its entry under `limits` in contract.yaml.
@@ -53,6 +57,11 @@ class OpSpec:
     parts: tuple[str, ...] = ()
     #: Given a recorded call's tensors and, by name, its numbers, returns a made-up call to check besides.
     probe: Callable[..., Call | None] | None = None
+    #: The names of its results.
+    results: tuple[str, ...] = ("out",)
+    #: For an op that chooses among discrete values: given a call and the contract, the right results, with near-ties
+    #: decided as the call did. They take the place of the reference and the control.
+    choices: Callable[..., Tensors] | None = None
     #: The names of all arguments in order, taken from the reference.
     arguments: tuple[str, ...] = ()
 
@@ -62,6 +71,7 @@ class OpSpec:
 
 
 OPS: dict[str, OpSpec] = {}
+QUANTIZED_OPS = ("quantize", "scaled_matmul")
 
 
 class ReferenceOps(Ops):
@@ -192,6 +202,29 @@ class ReferenceOps(Ops):
         return in_pieces(of_rows, pieces, (targets.numel(),), x.flatten(0, -2), weight, targets.flatten()).view_as(
             targets
         )
+
+    @OpSpec(
+        None,
+        per_token=(),
+        slicing="quantized rows",
+        limits="op.quantize",
+        static_tolerance="elementwise",
+        results=("out", "scales"),
+        choices=lambda call, contract, **how: by_recipe(
+            **call.inputs, **how, given=call.outputs, tie=contract.near_tie
+        ),
+    )
+    def quantize(self, x: Tensor, numbers: str, scaling: str) -> tuple[Tensor, Tensor]:
+        right = by_recipe(x, numbers, scaling, {})
+        return right["out"].to(QUANTIZED_DTYPES[numbers]), right["scales"]
+
+    @OpSpec(None, per_token=(), slicing="quantized tile", limits="op.linear")
+    def scaled_matmul(self, a: Tensor, a_scales: Tensor, b: Tensor, b_scales: Tensor, dtype: str) -> Tensor:
+        # Its default calls `linear`, and so has the formats that are declared for that.
+        product = exact_product(a, a_scales, b, b_scales, self.linear)
+        if declared := self._formats("scaled_matmul", a.dtype):
+            product = round_to(product, declared.result)
+        return product.to(DTYPES[dtype]) if self._is_control else product
 
     def _attend(self, op: str, q: Tensor, k: Tensor, v: Tensor, segments: Tensor | None, window: int) -> Tensor:
         declared, dtype = self._formats(op, q.dtype), q.dtype

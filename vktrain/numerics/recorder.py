@@ -163,7 +163,9 @@ class RecordingOps(Ops):
         # Kept to the end, the calls of a head in chunks would hold its weight three times for every chunk.
         self.flush(lambda call: set(call.differentiable) <= set(call.gradients))
         arguments = dict(zip(OPS[op].arguments, positional, strict=False))
-        constants = {name: value for name, value in arguments.items() if isinstance(value, int | float)}
+        constants: dict[str, int | float | str] = {
+            name: value for name, value in arguments.items() if isinstance(value, int | float)
+        }
         self._calls[op] += 1
         tensors = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
         layout = op, torch.is_grad_enabled(), *((t.shape, t.stride(), t.requires_grad) for t in tensors.values())

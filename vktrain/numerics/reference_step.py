@@ -1,6 +1,8 @@
 """The loss and gradient of micro-batches, from the config, the weights and the raw windows alone."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from itertools import accumulate
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +14,7 @@ from vktrain.distributed.world import World
 from vktrain.model.families import model_spec
 from vktrain.model.spec import BlockSpec, ComputeContext, ModelSpec
 from vktrain.numerics.call import Tensors
+from vktrain.numerics.quantization import replayed_linears
 
 _MOST_TOKENS_PER_CHUNK = 4096
 # Beyond this, paging costs little and keeps the shadow's memory small.
@@ -68,7 +71,15 @@ class ReferenceStep:
     the same terms in the same order, and so give the same bits.
     """
 
-    def __init__(self, ctx: ComputeContext, weights: Mapping[str, Tensor], device: torch.device, paged: bool) -> None:
+    def __init__(
+        self,
+        ctx: ComputeContext,
+        weights: Mapping[str, Tensor],
+        device: torch.device,
+        paged: bool,
+        errors: Mapping[str, Tensors] | None = None,
+    ) -> None:
+        """`errors` has, by block, those of the candidate's quantized linears on the rows of all chunks."""
         #: Filled by `gradients`: for each chunk, its targets' log-probabilities.
         self.logprobs: list[Tensor] = []
         self._ctx, self._weights, self._device, self._paged = ctx, weights, device, paged
@@ -76,11 +87,14 @@ class ReferenceStep:
         self._blocks = list(self._spec.blocks.values())
         self._master = torch.promote_types(ctx.dtype, torch.float32)
         self._tables: dict[int, Tensors] = {}
+        self._errors = {} if errors is None else errors
 
-    def forward(self, ids_BT: Tensor, targets_BT: Tensor, loaded: Mapping[str, Tensors] | None = None) -> Tensor:
+    def forward(
+        self, ids_BT: Tensor, targets_BT: Tensor, loaded: Mapping[str, Tensors] | None = None, first_row: int = 0
+    ) -> Tensor:
         x = ids_BT
         for block in self._blocks:
-            x = self._run(block, loaded[block.name] if loaded else self._load(block), x, ids_BT, targets_BT)
+            x = self._run(block, loaded[block.name] if loaded else self._load(block), x, ids_BT, targets_BT, first_row)
         return x
 
     def gradients(self, chunks: list[MicroBatch], loss_scale: float = 1.0) -> Iterator[tuple[str, Tensor]]:
@@ -92,8 +106,8 @@ class ReferenceStep:
 
     def _resident_pass(self, chunks: list[MicroBatch], loss_scale: float) -> Iterator[tuple[BlockSpec, Tensors]]:
         loaded = {block.name: self._load(block) for block in self._blocks}
-        for chunk in chunks:
-            logprobs_BT = self.forward(chunk.ids_BT, chunk.targets_BT, loaded)
+        for chunk, row in zip(chunks, _first_rows(chunks), strict=True):
+            logprobs_BT = self.forward(chunk.ids_BT, chunk.targets_BT, loaded, row)
             logprobs_BT.backward(chunk.weights_BT.to(self._master) * -loss_scale)
             self.logprobs.append(logprobs_BT.detach())
         for block in reversed(self._blocks):
@@ -104,15 +118,17 @@ class ReferenceStep:
         with torch.no_grad():
             for block in self._blocks:
                 weights = self._load(block)
-                pairs = zip(boundaries[-1], chunks, strict=True)
-                boundaries.append([self._run(block, weights, x, c.ids_BT, c.targets_BT) for x, c in pairs])
+                parts = zip(boundaries[-1], chunks, _first_rows(chunks), strict=True)
+                boundaries.append([self._run(block, weights, x, c.ids_BT, c.targets_BT, row) for x, c, row in parts])
         self.logprobs = boundaries.pop()
         upstream = [chunk.weights_BT.to(self._master) * -loss_scale for chunk in chunks]
         for block in reversed(self._blocks):
             weights = self._load(block)
-            for index, (x, chunk) in enumerate(zip(boundaries.pop(), chunks, strict=True)):
+            for index, (x, chunk, row) in enumerate(zip(boundaries.pop(), chunks, _first_rows(chunks), strict=True)):
                 x.requires_grad_(x.is_floating_point())
-                self._run(block, weights, x, chunk.ids_BT, chunk.targets_BT).backward(upstream[index].to(self._device))
+                self._run(block, weights, x, chunk.ids_BT, chunk.targets_BT, row).backward(
+                    upstream[index].to(self._device)
+                )
                 if x.grad is not None:
                     upstream[index] = x.grad
             yield block, weights
@@ -123,7 +139,9 @@ class ReferenceStep:
             for key in block.weights
         }
 
-    def _run(self, block: BlockSpec, weights: Tensors, x: Tensor, ids_BT: Tensor, targets_BT: Tensor) -> Tensor:
+    def _run(
+        self, block: BlockSpec, weights: Tensors, x: Tensor, ids_BT: Tensor, targets_BT: Tensor, first_row: int
+    ) -> Tensor:
         config, length = self._ctx.config, targets_BT.shape[1]
         if length not in self._tables:
             tables = self._spec.reference_tables(length)
@@ -133,7 +151,13 @@ class ReferenceStep:
             # A token's document is the number of ends before it. The model's own code for this is not used.
             ends_before_BT = F.pad(ids_BT[:, :-1].eq(config.end_of_document), (1, 0))
             side_inputs["segments"] = ends_before_BT.cumsum(dim=1).to(self._device)
-        return block.function(self._ctx, weights, *block.bind(x.to(self._device), side_inputs).values())
+        errors = {name: error[first_row:][: len(x)] for name, error in self._errors.get(block.name, {}).items()}
+        ctx = replace(self._ctx, linears=replayed_linears(block.linears, errors))
+        return block.function(ctx, weights, *block.bind(x.to(self._device), side_inputs).values())
+
+
+def _first_rows(chunks: list[MicroBatch]) -> list[int]:
+    return list(accumulate((len(chunk.ids_BT) for chunk in chunks), initial=0))[:-1]
 
 
 def weighted_sum(values: list[Tensor], chunks: list[MicroBatch], world: World) -> float:

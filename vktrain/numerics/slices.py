@@ -7,10 +7,12 @@ import random
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
 from vktrain.numerics.call import Call
 from vktrain.numerics.ops import OPS, OpSpec
+from vktrain.numerics.quantization import scales_of
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,10 @@ class Picker:
 
 def slices(op: str, call: Call, pick: Picker) -> list[Call]:
     spec = OPS[op]
-    return {"tokens": _by_tokens, "matmul": _of_matmul, "columns": _by_columns}[spec.slicing](spec, call, pick)
+    cuts = {"tokens": _by_tokens, "matmul": _of_matmul, "columns": _by_columns}
+    return (cuts | {"quantized rows": _quantized_rows, "quantized tile": _quantized_tile})[spec.slicing](
+        spec, call, pick
+    )
 
 
 def _by_tokens(spec: OpSpec, call: Call, pick: Picker) -> list[Call]:
@@ -96,3 +101,22 @@ def _by_columns(spec: OpSpec, call: Call, pick: Picker) -> list[Call]:
         for group in (call.inputs, call.outputs, call.output_gradients, call.gradients)
     )
     return [Call(inputs, call.differentiable, outputs, upstream, gradients)]
+
+
+def _quantized_rows(spec: OpSpec, call: Call, pick: Picker) -> list[Call]:
+    """Some rows. Where they share one scale with all others, also the row that has set it."""
+    x, values, scales = call.inputs["x"], call.outputs["out"], call.outputs["scales"]
+    rows = pick(["out", "scales"], 0, len(x))
+    if len(scales) > 1:
+        return [Call({"x": x[rows]}, (), {"out": values[rows], "scales": scales[rows]})]
+    top = int(torch.maximum(x.amax(1), -x.amin(1)).argmax())
+    x, values = (torch.cat((t[rows].float(), t[top, None].float())) for t in (x, values))
+    return [Call({"x": x}, (), {"out": values, "scales": scales})]
+
+
+def _quantized_tile(spec: OpSpec, call: Call, pick: Picker) -> list[Call]:
+    out, inputs = call.outputs["out"], dict[str, Tensor]()
+    ranges = pick(["out"], 0, out.shape[0]), pick(["out"], 1, out.shape[1])
+    for name, rows in zip("ab", ranges, strict=True):
+        inputs |= {name: call.inputs[name][rows], f"{name}_scales": scales_of(call.inputs[f"{name}_scales"], rows)}
+    return [Call(inputs, (), {"out": out[ranges]})]

@@ -121,7 +121,7 @@ class Optimizer(ABC):
 
 
 def scales_loss(config: Config) -> bool:
-    return config.precision == "fp16"
+    return config.float_precision == "fp16"
 
 
 def clip_factor(config: OptimizerConfig, grad_norm: float) -> float:

@@ -229,7 +229,7 @@ def read_run(folder: Path, name: str) -> Run:
     run = Run(folder, record, replace(status, edits=(*status.edits, *errors)), steps, sha256, None, scorable)
     if not evaluation or not _has_loss_per_window(evaluation, windows_NW):
         return run
-    rounded = is_rounded(record.starts[-1].provenance, record.config.precision)
+    rounded = is_rounded(record.starts[-1].provenance, record.config.float_precision)
     score = Score(np.array(evaluation.losses), sha256, evaluation.step, record.audit, run.device, rounded)
     return replace(run, recorded=score)
 

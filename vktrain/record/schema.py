@@ -240,6 +240,31 @@ class ShadowSummary:
 
 
 @dataclass(frozen=True)
+class ProductCost:
+    """What quantizing has cost one product of one linear, on a sample of its rows."""
+
+    layer: str
+    weight: str
+    product: Literal["out", "dx", "dweight"]
+    #: The relative L2 error against the product of the unquantized operands.
+    error: float
+    #: By operand, the share of values at the format's largest magnitude, and of those that became zero.
+    saturated: dict[str, float]
+    vanished: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """How a recipe such as FP8 was computed, and what its format cost at `step` on rank 0."""
+
+    base_precision: str
+    emulated: bool
+    kernel: str | None
+    step: int | None = None
+    products: tuple[ProductCost, ...] = ()
+
+
+@dataclass(frozen=True)
 class Summary:
     """The content of summary.json."""
 
@@ -269,6 +294,7 @@ class Summary:
     skipped_steps: int | None = None
     #: Empty unless the evaluation windows are from several sources.
     eval_loss_by_source: dict[str, float] = field(default_factory=dict)
+    quantization: Quantization | None = None
 
 
 @dataclass(frozen=True)

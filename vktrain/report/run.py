@@ -11,7 +11,7 @@ from vktrain.record.jsonl import Curves, Series, read_curves
 from vktrain.record.run import RunOverview, read_overview
 from vktrain.record.schema import Coverage, Finding, ShadowSummary, Start
 from vktrain.report import blocks as shared
-from vktrain.report import charts, layers
+from vktrain.report import charts, layers, quantization
 from vktrain.report.formatting import loss, natural_order, number, percent, sentence, signed
 from vktrain.report.page import Badge, Cell, Cells, Charts, Collapsible, Item, Page, Stat, Stats, Table, Text, asides
 
@@ -49,6 +49,7 @@ def run_page(folder: Path) -> Page:
             "Curves": _curves(curves, shadow, run.summary.diverged_at if run.summary else None),
             "Paired differences": _paired(run, shadow),
             layers.TITLE: layers.error_blocks({folder: None}),
+            quantization.TITLE: quantization.cost_blocks(run.summary),
             "Provenance": _provenance(run, shadow),
             "Speed": _speed(run, curves),
         },

@@ -72,7 +72,7 @@ class BranchPoint:
         """Restores the weights, the optimizer and the count of steps. A twin starts as a copy of them."""
         checkpoint, parts = self.checkpoint, {observer.state_key: observer for observer in observers}
         weights, state = parts["model"].state().tensors, parts["optimizer"].state().tensors
-        if precision != self.record.config.precision:
+        if precision != self.record.config.float_precision:
             # The loss scale belongs to the precision, and all other state to a parameter.
             state = {name: held for name, held in state.items() if "/" in name}
         load_tensors(checkpoint, "model", weights)

@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
-from typing import cast
 
 import torch
 
 from vktrain.backend import Backend, Ops
 from vktrain.backend.discovery import choose_precision, load_backend
 from vktrain.backend.formats import DTYPES
+from vktrain.backend.quantization import RECIPES
 from vktrain.config.schema import Config, ModelConfig, Precision
 from vktrain.data.corpus import Corpus, choose_tokenizer, load_corpus
 from vktrain.data.limits import with_token_limits
@@ -42,6 +42,7 @@ from vktrain.train.initialize import initialize
 from vktrain.train.observers.checkpoint import Checkpointer, Checkpoints, LiveTensors
 from vktrain.train.observers.evaluation import Evaluator, Validator
 from vktrain.train.observers.metrics import MetricsReader
+from vktrain.train.observers.quantization import QuantizationMeter
 from vktrain.train.observers.records import RecordGuard
 from vktrain.train.observers.signals import SignalHandler
 from vktrain.train.observers.watchdog import Watchdog
@@ -83,7 +84,14 @@ class Plan:
 
     @property
     def precision(self) -> Precision:
-        return cast(Precision, self.config.precision)
+        """That of all that is not quantized."""
+        return self.config.float_precision
+
+    def describe_recipe(self) -> str:
+        """A sentence on what computes the quantized products."""
+        kernel = self.backend.quantized_kernel(self.config.precision)
+        how = f"by {kernel}" if kernel else "EMULATED: the same arithmetic, but slower and with no 8-bit kernel"
+        return f"The layers' linears are in {self.config.precision}, {how}. All else is in {self.precision}."
 
     @property
     def parameters(self) -> int:
@@ -137,14 +145,10 @@ def make_plan(config: Config, stored: Config | None = None, backend: Backend | N
     if config.exact:
         config = _exact_config(config)
     backend = backend or load_backend(config.backend)
-    precision = choose_precision(
-        backend, stored.precision if stored and config.precision == "auto" else config.precision
-    )
+    config = _with_precision(config, backend, stored)
     eager_because = _eager_because(config, backend, stored)
     deterministic = backend.deterministic_by_default if config.deterministic == "auto" else config.deterministic
-    resolved = replace(
-        config, backend=backend.name, precision=precision, compile=not eager_because, deterministic=deterministic
-    )
+    resolved = replace(config, backend=backend.name, compile=not eager_because, deterministic=deterministic)
     return Plan(resolved, backend, eager_because, tokenizer, initial_weights(config.model, config.seed))
 
 
@@ -170,7 +174,7 @@ def build_components(plan: Plan, world: World) -> Components:
         # A checkpoint that cannot be opened must fail here, where all ranks hear of it.
         if plan.is_fresh and config.model.init:
             plan.initial_weights.elements(next(iter(plan.initial_weights)), 0, 1)
-    ranks = world.gather([corpus.train_sha256, corpus.eval_sha256, plan.precision])
+    ranks = world.gather([corpus.train_sha256, corpus.eval_sha256, config.precision, plan.precision])
     with world.propagate_errors():
         if ranks[world.rank] != ranks[0]:
             raise VktrainError("the data or the precision is not the same as on rank 0. Name both explicitly.")
@@ -214,6 +218,8 @@ def build_observers(
         observers.append(components.injection)
     if config.shadow.mode != "off":
         observers.append(ShadowObserver(context, directory, checkpoints.committed))
+    if config.recipe:
+        observers.append(QuantizationMeter(context))
     if twin := components.twin:
         twin.evaluate_candidate = evaluator.window_losses
         observers.append(twin)
@@ -246,6 +252,8 @@ def _decoder(plan: Plan, injection: Injection | None, world: World, shard: Calla
         block.activation_checkpointing = is_layer and config.activation_checkpointing
         if is_layer and config.compile:
             block.training_function = compile_once(block.spec.function)
+        if config.recipe:
+            block.quantize(RECIPES[config.recipe], compile_once if config.compile else None)
         if injection:
             injection.into_block(block, world)
         if is_layer:
@@ -255,9 +263,25 @@ def _decoder(plan: Plan, injection: Injection | None, world: World, shard: Calla
     return Decoder(ctx, config.seq_len, blank_weights(config.model, backend.device), backend.device, prepare)
 
 
+def _with_precision(config: Config, backend: Backend, stored: Config | None) -> Config:
+    if stored and config.precision == "auto":
+        config = replace(config, precision=stored.precision)
+    if not config.recipe:
+        return replace(config, precision=choose_precision(backend, config.precision), base_precision="auto")
+    spec = model_spec(config.model)
+    if not any(layer.linears for layer in spec.layers):
+        raise VktrainError(
+            f"precision={config.recipe} would change nothing: {spec.family}'s layers declare no linears."
+        )
+    backend.quantized_kernel(config.recipe)
+    wanted = stored.base_precision if stored and config.base_precision == "auto" else config.base_precision
+    return replace(config, base_precision=choose_precision(backend, wanted))
+
+
 def _exact_config(config: Config) -> Config:
     for conflicts, what in (
         (config.engine.name != "ddp", f"engine={config.engine.name} sums in an order that depends on the ranks"),
+        (config.recipe, f"precision={config.recipe} shares scales among tokens"),
         (config.compile is True, "compile=true sums in an order that depends on the threads"),
         (config.deterministic is False, "deterministic=false lets the bits change from run to run"),
     ):

@@ -15,6 +15,7 @@ _FIXED = (
     "seq_len",
     "batch_size",
     "precision",
+    "base_precision",
     "exact",
     "fault",
     "model.",

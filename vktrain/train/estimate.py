@@ -139,7 +139,7 @@ def _with_mode(config: Config, mode: str) -> Config:
 def _timing(config: Config, layout: BatchLayout, cost: ReplayCost, chip: ChipSpec) -> Timing:
     spec, fp32_rate = model_spec(config.model), _FP32_UTILIZATION * chip.fp32_flops
     flops = spec.flops_per_token(config.seq_len) * config.seq_len * layout.rows * layout.passes
-    rate = fp32_rate if config.precision == "fp32" else _UTILIZATION * chip.peak_flops
+    rate = fp32_rate if config.float_precision == "fp32" else _UTILIZATION * chip.peak_flops
     step = flops * (4 / 3 if config.activation_checkpointing else 1) / rate
     step += muon_flops(config, layout.ranks) / (fp32_rate if muon_dtype(config).itemsize == _FP32 else rate)
     device = cost.reference_flops / chip.fp32_flops + cost.rerun_flops / rate + cost.elementwise_bytes / chip.bandwidth

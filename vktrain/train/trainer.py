@@ -190,7 +190,7 @@ class Trainer:
             backend=config.backend,
             parameters=self.plan.parameters,
             out=str(self.run.directory.path),
-            precision=self.plan.precision,
+            precision=config.precision,
             compiled=bool(config.compile),
             loss=self.metrics.loss,
             tokens_per_s=self.metrics.tokens_per_s,
@@ -207,6 +207,8 @@ def _announce(components: Components) -> None:
     plan, config, ranks = components.plan, components.plan.config, counted(components.world.size, "rank")
     layers = f"eager, because {plan.eager_because}" if plan.eager_because else "compiled"
     log.info(f"{plan.parameters:,} parameters on {config.backend}, {ranks}, {config.precision}, {layers}")
+    if config.recipe:
+        log.info(components.plan.describe_recipe())
     work = f"{counted(config.steps, 'step')} of {config.tokens_per_step:,} tokens"
     work += f", {plan.own_steps:,} of them this branch's own" * (plan.own_steps < config.steps)
     log.info(f"{work}: {components.corpus.epochs(plan.own_steps * config.tokens_per_step)}")

@@ -28,7 +28,7 @@ def try_swaps(setup: ModelSetup, candidate: Candidate) -> tuple[Swap, ...]:
                     runners[swap] = BlockRunner(candidate.trusting(*trusted[swap]), setup.weights, batch)
                     row.enter(*expected.score_logprobs(runners[swap].logprobs_BT))
                 runner = runners[swap]
-                for scored in expected.score_gradients(runner.parameter_gradients(block, runner.backward(block))):
+                for scored in expected.score_gradients(runner.parameter_gradients(block, runner.backward(block).call)):
                     row.enter(*scored)
             except KernelError as error:
                 row.error = str(error)

@@ -4,7 +4,7 @@ import copy
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -13,13 +13,18 @@ from torch import Tensor, nn
 
 from vktrain.backend import Backend, Ops
 from vktrain.backend.formats import DTYPES
+from vktrain.backend.quantization import RECIPES
 from vktrain.config.schema import ModelConfig, Precision
 from vktrain.errors import VktrainError, describe
 from vktrain.model.decoder import Block
 from vktrain.model.families import model_spec
+from vktrain.model.quantized import Product, watching
 from vktrain.model.spec import ComputeContext
 from vktrain.numerics.call import HOST, Call, Function, Results, Tensors, replay
-from vktrain.numerics.call_site import CallSite, ReplayResult, block_outputs, control_ops, replay_trusted
+from vktrain.numerics.call_site import CallSite, ReplayResult, block_outputs, control_ops, direct_ops, replay_trusted
+from vktrain.numerics.ops import QUANTIZED_OPS
+from vktrain.numerics.products import ProductRecorder
+from vktrain.numerics.quantization import replayed_linears
 
 #: Injects a fault into a block.
 FaultHook = Callable[[Block], None]
@@ -27,6 +32,15 @@ FaultHook = Callable[[Block], None]
 
 class KernelError(VktrainError):
     """The code under test raised. That fails a row, and verify goes on."""
+
+
+@dataclass(frozen=True)
+class BlockRun:
+    """A block's call with its results. If its linears are quantized, also their errors and their ops' calls."""
+
+    call: Call
+    errors: Tensors
+    quantized_calls: list[tuple[CallSite, Call]]
 
 
 class Candidate:
@@ -40,7 +54,9 @@ class Candidate:
         precision: Precision,
         inject: FaultHook | None = None,
         compiled: bool = False,
+        recipe: str | None = None,
     ) -> None:
+        self.recipe = recipe
         self.backend, self.model, self.precision, self.compiled = backend, model, precision, compiled
         self._ops, self._inject = ops, inject
         ctx, nothing = ComputeContext(ops, model, DTYPES[precision]), torch.zeros((), device=backend.device)
@@ -51,6 +67,8 @@ class Candidate:
             self.blocks[name] = block = Block(spec, ctx, weights)
             if compiled and spec.role == "layer":
                 block.training_function = compile_once(spec.function)
+            if recipe:
+                block.quantize(RECIPES[recipe], compile_once if compiled else None)
             if inject:
                 inject(block)
             block.register_forward_hook(lambda ran, arguments, out: block_outputs(ran.spec, out, arguments, ctx.dtype))
@@ -63,20 +81,42 @@ class Candidate:
 
     def ops_for(self, op: str) -> Ops:
         """The ops of the first block that calls `op`."""
-        return next(block.ctx.ops for block in self.blocks.values() if op in block.spec.ops)
+        return next(b.ctx.ops for b in self.blocks.values() if op in (*b.spec.ops, *direct_ops(b.spec, True)))
+
+    @property
+    def op_names(self) -> list[str]:
+        return [*self.spec.op_names, *QUANTIZED_OPS * bool(self.recipe)]
 
     def function(self, block: str) -> Function:
         """The block as training runs it."""
 
         def run(inputs: Tensors) -> Tensors:
             weights = {key: inputs[key] for key in self.spec.blocks[block].weights}
-            return torch.func.functional_call(self.blocks[block], weights, tuple(self.site(block).positional(inputs)))
+            module = self.blocks[block]
+            # A capsule of a quantized block brings the errors of its linears.
+            module.ctx = replace(module.ctx, linears=replayed_linears(weights, inputs))
+            return torch.func.functional_call(module, weights, tuple(self.site(block).positional(inputs)))
 
         return run
 
     def run(self, function: Function, call: Call, results_on: torch.device = HOST) -> Results:
         with under_test():
             return replay(function, call, self.backend.device, results_on=results_on)
+
+    def watch(self, block: str, run: Callable[[], Results]) -> tuple[Results, list[Product]]:
+        """The results of `run`, and the quantized products that the block has computed for them."""
+        products: list[Product] = []
+        with watching(self.blocks[block].linears.values(), products.append):
+            return run(), products
+
+    def run_block(self, block: str, call: Call, results_on: torch.device = HOST) -> BlockRun:
+        got, products = self.watch(block, partial(self.run, self.function(block), call, results_on))
+        shape, calls = call.inputs[self.spec.blocks[block].arguments[0]].shape[:2], []
+        recorder = ProductRecorder(self.site(block), shape, results_on, lambda *one: calls.append(one))
+        with self.backend.full_precision():
+            for product in products:
+                recorder(product)
+        return BlockRun(recorder.completed(replace(call, **vars(got))), recorder.errors, calls)
 
     def replay_trusted(self, site: CallSite, call: Call) -> ReplayResult:
         with self.backend.full_precision():

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from vktrain.data.layout import MicroBatch
 from vktrain.model.spec import split_parameter_name
-from vktrain.numerics.call import Call, Tensors
+from vktrain.numerics.call import HOST, Call, Tensors
 from vktrain.numerics.call_site import CallSite, reference_and_control
 from vktrain.numerics.contract import load_contract
 from vktrain.numerics.metrics import measure
@@ -23,7 +23,7 @@ from vktrain.numerics.samples import Generator
 from vktrain.record.conformance import ParameterGradient
 from vktrain.record.schema import Observation
 from vktrain.verify.accuracy import AccuracyRow, ScoredObservation, score_observation
-from vktrain.verify.candidate import Candidate, KernelError, implementation
+from vktrain.verify.candidate import BlockRun, Candidate, KernelError, implementation
 from vktrain.verify.layouts import LENGTHS, WIDTH
 from vktrain.verify.matrix import MODEL, TRAINING, Matrix, RowKey
 from vktrain.verify.ops import check_invariance
@@ -50,11 +50,11 @@ class ModelSetup:
         weights_BT *= loss_scale / weights_BT.sum()
         return MicroBatch(windows_BW[:, :-1].contiguous(), windows_BW[:, 1:].contiguous(), weights_BT)
 
-    def trusted(self, candidate: Candidate) -> list[ReferenceStep]:
+    def trusted(self, candidate: Candidate, errors: Mapping[str, Tensors] | None = None) -> list[ReferenceStep]:
         """The reference and the control."""
         device = self.reference_device
         sides = reference_and_control(candidate.model, candidate.precision, candidate.backend.formats, device)
-        return [ReferenceStep(ctx, self.weights, device, paged=True) for ctx in sides]
+        return [ReferenceStep(ctx, self.weights, device, True, errors) for ctx in sides]
 
 
 class BlockRunner:
@@ -66,18 +66,22 @@ class BlockRunner:
         self._inputs: Tensors = {}
         self._upstream = -batch.weights_BT
         self._tied: Tensors = {}
+        #: By block, the errors of its quantized linears. Those of the backward pass are added as it goes.
+        self.errors: dict[str, Tensors] = {}
         x = batch.ids_BT
         for block in candidate.blocks:
             self._inputs[block] = x
-            x = candidate.run(candidate.function(block), self._call(block)).outputs["out"]
+            ran = candidate.run_block(block, self._call(block))
+            x, self.errors[block] = ran.call.outputs["out"], ran.errors
         self.logprobs_BT = x
 
-    def backward(self, block: str) -> Call:
+    def backward(self, block: str) -> BlockRun:
         """The block's call with its results. Ask for the head's first, and so on down."""
         call = replace(self._call(block), output_gradients={"out": self._upstream})
-        got = self._candidate.run(self._candidate.function(block), call)
-        self._upstream = got.gradients.get(self._candidate.spec.blocks[block].arguments[0], self._upstream)
-        return replace(call, **vars(got))
+        ran = self._candidate.run_block(block, call)
+        self._upstream = ran.call.gradients.get(self._candidate.spec.blocks[block].arguments[0], self._upstream)
+        self.errors[block] = ran.errors
+        return ran
 
     def parameter_gradients(self, block: str, call: Call) -> Tensors:
         """The gradients that this call completes. A tied head's waits for the embedding's."""
@@ -92,8 +96,10 @@ class BlockRunner:
 class Expected:
     """The reference's and the control's gradients, made a block at a time as they are asked for."""
 
-    def __init__(self, setup: ModelSetup, candidate: Candidate, batch: MicroBatch) -> None:
-        self._candidate, self._sides = candidate, setup.trusted(candidate)
+    def __init__(
+        self, setup: ModelSetup, candidate: Candidate, batch: MicroBatch, errors: Mapping[str, Tensors] | None = None
+    ) -> None:
+        self._candidate, self._sides = candidate, setup.trusted(candidate, errors)
         placed = batch.map(lambda tensor: tensor.to(setup.reference_device))
         self._streams = [side.gradients([placed]) for side in self._sides]
         self._gradients: list[Tensors] = []
@@ -130,7 +136,11 @@ def check_model_accuracy(
     parameters: dict[str, AccuracyRow] = defaultdict(AccuracyRow)
 
     def check_block(runner: BlockRunner, expected: Expected, block: str) -> None:
-        call = runner.backward(block)
+        ran = runner.backward(block)
+        call = ran.call
+        for op_site, op_call in ran.quantized_calls:
+            op, replayed = str(op_site.op), candidate.replay_trusted(op_site, op_call.to(HOST))
+            matrix.enter_call(RowKey(op, TRAINING), implementation(candidate.ops_in(block), op), replayed)
         compiled = candidate.compiled and candidate.spec.blocks[block].role == "layer"
         site = replace(candidate.site(block), compiled=compiled)
         matrix.enter_call(RowKey(MODEL, COMPILED if compiled else BLOCKS), name, candidate.replay_trusted(site, call))
@@ -148,7 +158,8 @@ def check_model_accuracy(
     def draw(number: int) -> None:
         batch = setup.batch(candidate, number)
         try:
-            runner, expected = BlockRunner(candidate, setup.weights, batch), Expected(setup, candidate, batch)
+            runner = BlockRunner(candidate, setup.weights, batch)
+            expected = Expected(setup, candidate, batch, runner.errors)
             for block in reversed(candidate.blocks):
                 check_block(runner, expected, block)
         except KernelError as error:
@@ -159,7 +170,7 @@ def check_model_accuracy(
     matrix.draw_until_settled(draw)
     places = {RowKey(MODEL, cell): name for cell in (BLOCKS, *[COMPILED] * candidate.compiled)}
     for own in filter(None, (candidate, displaced)):
-        for op in own.spec.op_names:
+        for op in own.op_names:
             places[RowKey(op, TRAINING, own is displaced)] = implementation(own.ops_for(op), op)
     for place, code in places.items():
         if matrix.accuracy_row(whole, "forward", name).error:
@@ -177,7 +188,10 @@ def check_model_invariance(matrix: Matrix, setup: ModelSetup, candidate: Candida
     def calls() -> Iterator[tuple[CallSite, Call]]:
         runner = BlockRunner(candidate, setup.weights, batch)
         for block in reversed(candidate.blocks):
-            yield candidate.site(block), replace(runner.backward(block), outputs={}, gradients={})
+            ran = runner.backward(block)
+            inputs = {name: tensor for name, tensor in ran.call.inputs.items() if name not in ran.errors}
+            yield candidate.site(block), replace(ran.call, inputs=inputs, outputs={}, gradients={})
+            del ran, inputs
 
     check_invariance(matrix, candidate, MODEL, candidate.implementation, calls())
 

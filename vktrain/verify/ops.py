@@ -31,9 +31,13 @@ def sample_batches(candidate: Candidate, op: str, generator: Generator) -> Itera
     make = SampleMaker(generator, candidate.spec, DTYPES[candidate.precision], (len(LENGTHS), WIDTH), vocabulary)
     declared = [sizes for block in candidate.spec.kinds.values() for sizes in block.ops.get(op, [])]
     for sizes in (sizes for index, sizes in enumerate(declared) if sizes not in declared[:index]):
-        arguments = OPS[op].sample(make, **sizes)
+        sample = OPS[op].sample
+        assert sample
+        arguments = sample(make, **sizes)
         inputs = {name: value for name, value in arguments.items() if isinstance(value, torch.Tensor)}
-        constants = {name: value for name, value in arguments.items() if isinstance(value, int | float)}
+        constants: dict[str, int | float | str] = {
+            name: value for name, value in arguments.items() if isinstance(value, int | float)
+        }
         floats = tuple(name for name, t in inputs.items() if t.is_floating_point() and name not in OPS[op].tables)
         site = replace(candidate.site("cells", op), constants=constants)
         out = site.function(ReferenceOps())(inputs)["out"]

@@ -61,7 +61,7 @@ def whole_model_shape(config: Config) -> Shape:
 def _require_exercise(config: Config, ranks: int) -> None:
     injection, rows = Injection(str(config.fault)), whole_model_shape(config).sequences * ranks
     fault = FAULTS[injection.name]
-    if fault.engine or "tied" in fault.needs:
+    if fault.engine or {"tied", "evaluation"} & set(fault.needs):
         raise VktrainError(
             f"fault={injection.name} shows only in training, and verify trains nothing.\n"
             f"To see it caught: vktrain train shadow=step fault={config.fault}"

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from vktrain.model.spec import BlockSpec
 from vktrain.numerics.call import Call
-from vktrain.numerics.call_site import CallSite
+from vktrain.numerics.call_site import CallSite, direct_ops
 from vktrain.numerics.contract import load_contract
 from vktrain.numerics.judge import Judge, Judgment
 from vktrain.numerics.messages import INCOMING_GRADIENT
@@ -60,7 +60,7 @@ class RealSizeCheck:
     def finish(self) -> None:
         """Explains the rows that no block has filled."""
         for is_displaced, side in self._sides.items():
-            for op in side.spec.op_names:
+            for op in side.op_names:
                 name = implementation(side.ops_for(op), op)
                 self._matrix.skip(RowKey(op, REAL_SIZE, is_displaced), name, "the model does not call it directly.")
 
@@ -69,11 +69,7 @@ class RealSizeCheck:
         for is_displaced, side in self._sides.items():
             place = RowKey(MODEL, REAL_SIZE, is_displaced)
             try:
-                judged += self._check_ops(side, block, call, is_displaced)
-                if not is_displaced:
-                    site = replace(side.site(block.name), compiled=side.compiled and block.role == "layer")
-                    got = side.run(side.function(block.name), call, self._device)
-                    self._enter(place, side.implementation, site, replace(call, **vars(got)))
+                judged += self._check_block(side, block, call, is_displaced)
             except KernelError as error:
                 self._matrix.enter_error(
                     place, side.implementation, KernelError(f"{block.name}, {self._shape}: {error}")
@@ -81,6 +77,22 @@ class RealSizeCheck:
                 self._enter_gaps(block, f"{block.name} raised before this could be judged")
                 break
         return dict.fromkeys(judged)
+
+    def _check_block(self, side: Candidate, block: BlockSpec, call: Call, is_displaced: bool) -> list[str]:
+        """Judges the block and the calls that it makes, and returns their descriptions."""
+        is_quantized = bool(side.blocks[block.name].linears)
+        judged = [] if is_quantized else self._check_ops(side, block, call, is_displaced)
+        if is_displaced:
+            return judged
+        ran = side.run_block(block.name, call, self._device)
+        while ran.quantized_calls:
+            site, op_call = ran.quantized_calls.pop(0)
+            name = implementation(side.ops_in(block.name), str(site.op))
+            self._enter(RowKey(str(site.op), REAL_SIZE), name, site, op_call.to(self._device))
+            judged.append(_describe(site, op_call))
+        site = replace(side.site(block.name), compiled=side.compiled and block.role == "layer")
+        self._enter(RowKey(MODEL, REAL_SIZE), side.implementation, site, ran.call)
+        return judged + (self._check_ops(side, block, ran.call, is_displaced) if is_quantized else [])
 
     def _check_ops(self, side: Candidate, block: BlockSpec, call: Call, is_displaced: bool) -> list[str]:
         """Judges the calls that the block makes, and returns their descriptions."""
@@ -112,7 +124,11 @@ class RealSizeCheck:
     def _enter_gaps(self, block: BlockSpec, why: str) -> None:
         self._matrix.enter_gap(RowKey(MODEL, REAL_SIZE), self._candidate.implementation, why)
         for is_displaced, side in self._sides.items():
-            for op in {*block.ops, *(part for whole in block.ops for part in OPS[whole].parts)}:
+            for op in {
+                *block.ops,
+                *direct_ops(block, bool(side.recipe)),
+                *(part for whole in block.ops for part in OPS[whole].parts),
+            }:
                 name = implementation(side.ops_in(block.name), op)
                 self._matrix.enter_gap(RowKey(op, REAL_SIZE, is_displaced), name, why)
 

@@ -133,7 +133,7 @@ def rerun_candidate(
         got, raised = Results({}, {}), [f"{site.op or site.where} raised: {error}"]
     again = candidate.replay_trusted(site, replace(call, **vars(got)))
     differences = _not_invariant(candidate, site, call, cell) if cell else []
-    return again, again.observations(got), differences + raised
+    return again, again.observations(), differences + raised
 
 
 def _rerun_in_torch(stored: TorchReplayResult, backend: Backend, is_synthetic: bool) -> _Rerun:

@@ -18,7 +18,7 @@ from typing import Any, cast
 import torch
 from safetensors import safe_open
 
-from vktrain.backend import NumberFormat, OpFormats, Ops
+from vktrain.backend import Accumulator, NumberFormat, OpFormats, Ops
 from vktrain.backend.base import fp32_matmuls
 from vktrain.backend.formats import DTYPES
 from vktrain.config.schema import ModelConfig
@@ -29,6 +29,7 @@ from vktrain.numerics.call_site import CallSite, ReplayResult, block_outputs, re
 from vktrain.numerics.capsule import TENSORS, TorchSite, sampled_slices
 from vktrain.numerics.contract import Contract, Limits
 from vktrain.numerics.metrics import aligned, measure
+from vktrain.numerics.quantization import replayed_linears
 from vktrain.record.files import file_sha256, json_sha256, to_json
 from vktrain.record.schema import Observation, Verdict
 from vktrain.shadow.external.capsules import run_in_torch
@@ -138,7 +139,8 @@ class _Kernel:
 
         def run(inputs: Tensors) -> Tensors:
             weights, arguments = {key: inputs[key] for key in site.block.weights}, site.positional(inputs)
-            return block_outputs(site.block, self._function(ctx, weights, *arguments), arguments, ctx.dtype)
+            with_errors = replace(ctx, linears=replayed_linears(site.block.weights, inputs))
+            return block_outputs(site.block, self._function(with_errors, weights, *arguments), arguments, ctx.dtype)
 
         return run
 
@@ -149,7 +151,10 @@ class _Kernel:
     def replay_trusted(self, site: CallSite, call: Call) -> ReplayResult:
         def formats(op: str, dtype: torch.dtype) -> OpFormats | None:
             declared = _manifest()["judge"]["formats"].get(f"{op} {dtype}")
-            return declared and OpFormats(**{role: NumberFormat(**bits) for role, bits in declared.items()})
+            if not declared:
+                return None
+            accumulator = declared["accumulator"] and Accumulator(**declared["accumulator"])
+            return OpFormats(NumberFormat(**declared["operands"]), NumberFormat(**declared["result"]), accumulator)
 
         with fp32_matmuls():
             return replay_trusted(site, call, formats)

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from vktrain.backend.provenance import declared_formats, provenance
+from vktrain.backend.quantization import numbers_of
 from vktrain.config.parse import parse_as
 from vktrain.config.schema import Config
 from vktrain.distributed.world import World
@@ -19,7 +20,7 @@ from vktrain.numerics.call_site import direct_ops
 from vktrain.numerics.capsule import Origin
 from vktrain.numerics.contract import load_contract
 from vktrain.numerics.judge import idle_cores
-from vktrain.numerics.ops import is_composite
+from vktrain.numerics.ops import QUANTIZED_OPS, is_composite
 from vktrain.record.conformance import (
     FORMAT,
     Aggregates,
@@ -46,6 +47,7 @@ from vktrain.verify.matrix import MODEL, REAL_SIZE, TRAINING, Matrix, RowKey
 from vktrain.verify.model import BLOCKS, COMPILED, ModelSetup, check_model_accuracy, check_model_invariance
 from vktrain.verify.ops import check_op_accuracy, check_op_invariance
 from vktrain.verify.planning import plan_verification, real_shape, whole_model_shape
+from vktrain.verify.quantized import EDGE_CASES, check_quantized_ops
 from vktrain.verify.real_size import RealSizeCheck
 
 log = logging.getLogger(__name__)
@@ -57,6 +59,8 @@ _BLOCK_SHARE_OF_TIMEOUT = 1 / 6
 def verify_backend(config: Config, world: World, require_invariance: bool = False) -> Conformance:
     """Verifies each rank's device, and returns the worst rank's result."""
     with world.propagate_errors():
+        if require_invariance and config.recipe:
+            raise VktrainError(f"invariance cannot hold, because precision={config.recipe} shares scales among tokens.")
         plan = plan_verification(config, world.size)
         plan.backend.start(world.local_rank, bool(plan.config.deterministic))
         machine, small = Machine(plan), whole_model_shape(plan.config)
@@ -86,7 +90,7 @@ class Verification:
         inject = partial(Injection(config.fault).into_block, world=world) if config.fault else None
         on = partial(Candidate, backend, model=config.model, precision=plan.precision, inject=inject)
         self._plan, self._out, self._device = plan, out, shadow_device(config.shadow.device, backend)
-        self._candidate = on(plan.ops(), compiled=bool(config.compile))
+        self._candidate = on(plan.ops(), compiled=bool(config.compile), recipe=config.recipe)
         # Portable ops would pass whatever the backend's own kernels do.
         self._displaced = on(backend.ops()) if config.exact else None
         origin = Origin(0, world.rank, "", backend.name, config.fault, provenance(backend), exact=config.exact)
@@ -98,12 +102,12 @@ class Verification:
     def try_small_cells(self, whole: Trial) -> None:
         matrix, candidate, displaced, seed = self._matrix, self._candidate, self._displaced, self._plan.config.seed
         if whole.why_not:
-            names = {op: implementation(candidate.ops_for(op), op) for op in candidate.spec.op_names}
+            names = {op: implementation(candidate.ops_for(op), op) for op in candidate.op_names}
             names[MODEL] = candidate.implementation
             for op, cell in _required(candidate):
                 if cell != REAL_SIZE:
                     matrix.enter_gap(RowKey(op, cell), names[op], whole.not_tried())
-            for op, cell in itertools.product(names, CELLS):
+            for op, cell in itertools.product([*candidate.spec.op_names, MODEL], CELLS):
                 matrix.enter_invariance_gap(RowKey(op, cell), names[op], whole.not_tried())
             return
         setup = ModelSetup(self._plan.initial_weights, self._device, whole.shape.sequences, whole.shape.seq_len, seed)
@@ -113,13 +117,16 @@ class Verification:
             check_op_invariance(matrix, candidate, op, seed)
             if displaced:
                 check_op_accuracy(matrix, displaced, op, seed, displaced=True)
+        if candidate.recipe:
+            check_quantized_ops(matrix, candidate, seed)
         log.info("checking the model's accuracy")
         self._parameters = check_model_accuracy(matrix, setup, candidate, displaced)
         log.info("checking the model's invariance")
         check_model_invariance(matrix, setup, candidate)
         log.info("checking decoding")
         self._aggregates = check_decoding(matrix, setup, candidate)
-        if any((row.op, row.cell, row.status) == (MODEL, TRAINING, "fail") for row in matrix.rows()):
+        # A swap would change every later rounding to 8 bits, and so need a reference of its own.
+        if not candidate.recipe and any((r.op, r.cell, r.status) == (MODEL, TRAINING, "fail") for r in matrix.rows()):
             log.info("swapping each op for its trusted version")
             self._swaps = try_swaps(setup, candidate)
 
@@ -145,7 +152,10 @@ class Verification:
         failed_ops = {row.op for row in rows if row.status == "fail" and row.accuracy and not row.displaced}
         remarks = [diagnosis(self._swaps, failed_ops, precision)] if self._swaps else []
         remarks += notes(rows, self._parameters)
-        if declared := [f"{op}: {text}" for op, text in declared_formats(backend).items() if op.endswith(precision)]:
+        if config.recipe:
+            remarks.append(f"{self._plan.describe_recipe()} Decoding and the invariance rows are unquantized.")
+        used = (precision, *numbers_of(config.recipe))
+        if declared := [f"{op}: {text}" for op, text in declared_formats(backend).items() if op.endswith(used)]:
             remarks.append(f"The control rounds as the backend declares. {'; '.join(declared)}.")
         counters = backend.counters()
         if counters:
@@ -155,7 +165,7 @@ class Verification:
         return Conformance(
             *verdict(rows, self._candidate, config.fault, blocks[0].shape),
             backend=backend.name,
-            precision=precision,
+            precision=config.precision,
             exact=config.exact,
             fault=config.fault,
             invariance_required=self._matrix.invariance_required,
@@ -211,10 +221,11 @@ def _write(result: Conformance) -> None:
 
 def _required(candidate: Candidate) -> list[tuple[str, str]]:
     """The ops and cells that a `pass` needs: each op in every cell, and the model with its blocks and ops."""
-    trained = {op for block in candidate.spec.kinds.values() for op in direct_ops(block)}
+    trained = {op for block in candidate.spec.kinds.values() for op in direct_ops(block, bool(candidate.recipe))}
     places = [
         (op, cell) for op in candidate.spec.op_names for cell in (*CELLS, *[TRAINING, REAL_SIZE] * (op in trained))
     ]
+    places += itertools.product(QUANTIZED_OPS * bool(candidate.recipe), (EDGE_CASES, TRAINING, REAL_SIZE))
     return places + [(MODEL, cell) for cell in (TRAINING, BLOCKS, *[COMPILED] * candidate.compiled, REAL_SIZE)]
 
 

@@ -25,7 +25,7 @@ def layer(
     ops, config, dtype = ctx.ops, ctx.config, ctx.dtype
 
     h_BTC = ops.rms_norm(x_BTC, weights["attention_norm"], config.norm_eps).to(dtype)
-    qkv = ops.linear(h_BTC, weights["qkv"].to(dtype))
+    qkv = ctx.linear(h_BTC, weights, "qkv")
     if config.qkv_bias:
         qkv = ops.add_bias(qkv, weights["qkv_bias"].to(dtype))
     qkv = qkv.unflatten(-1, (-1, config.head_dim))
@@ -40,11 +40,11 @@ def layer(
         mixed_BHTD = ops.attention(q_BHTD, k_BKTD, v_BKTD, *([] if segments_BT is None else [segments_BT]))
     else:
         mixed_BHTD = ops.sliding_window_attention(q_BHTD, k_BKTD, v_BKTD, segments_BT, window)
-    x_BTC = x_BTC + ops.linear(mixed_BHTD.transpose(1, 2).flatten(2), weights["out"].to(dtype))
+    x_BTC = x_BTC + ctx.linear(mixed_BHTD.transpose(1, 2).flatten(2), weights, "out")
 
     h_BTC = ops.rms_norm(x_BTC, weights["ffn_norm"], config.norm_eps).to(dtype)
-    gate_BTF, up_BTF = ops.linear(h_BTC, weights["gate_up"].to(dtype)).chunk(2, dim=-1)
-    return x_BTC + ops._swiglu_linear(gate_BTF, up_BTF, weights["down"].to(dtype))
+    gate_BTF, up_BTF = ctx.linear(h_BTC, weights, "gate_up").chunk(2, dim=-1)
+    return x_BTC + ctx.swiglu_linear(gate_BTF, up_BTF, weights, "down")
 
 
 def sliding_window_layer(

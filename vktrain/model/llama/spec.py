@@ -97,6 +97,7 @@ class Llama(ModelSpec):
         layer = BlockSpec(
             name, "layer", "layers", blocks.layer, weights, arguments, ops, tables, self.layer_invariants()
         )
+        layer = replace(layer, linears=("qkv", "out", "gate_up", "down"))
         if window is None:
             return layer
         sizes = [ops["attention"][0] | {"window": size} for size in sorted({window, min(window, _SHORT_WINDOW)})]

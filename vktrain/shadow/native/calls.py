@@ -15,11 +15,12 @@ from vktrain.numerics.call import HOST, Call, Results, Tensors, copy_as_laid_out
 from vktrain.numerics.call_site import CallSite, ReplayResult, block_outputs
 from vktrain.numerics.contract import load_contract
 from vktrain.numerics.judge import Judge
-from vktrain.numerics.messages import INCOMING_GRADIENT
+from vktrain.numerics.messages import INCOMING_GRADIENT, stale_weight
 from vktrain.numerics.metrics import largest
+from vktrain.numerics.products import ProductRecorder, is_stale
 from vktrain.numerics.recorder import CallRecorder, RecordingOps
 from vktrain.record.schema import ErrorMetrics, Observation
-from vktrain.shadow.native.check import Check, Round
+from vktrain.shadow.native.check import Check, Round, watch_products
 from vktrain.shadow.native.context import ShadowContext
 
 # Not even the product of two such values overflows.
@@ -41,18 +42,24 @@ class CallCheck(Check):
         self.not_run: list[str] = []
         self._contract, self._judge = load_contract(), Judge(context.backend, context.device)
         self._recorders: dict[str, CallRecorder] = {}
+        self._products: dict[str, ProductRecorder] = {}
+        self._of_products: list[Observation] = []
 
     def before_step(self, due: Round, hooks: ExitStack) -> None:
         for name in due.blocks:
             self._record(self.context.engine.model.blocks[name], due, hooks)
 
     def before_update(self, due: Round, loss: Tensor) -> list[Observation]:
-        observations = []
+        observations = self._of_products
         for name in due.blocks:
             block, call = self.context.engine.model.blocks[name], self._recorders.pop(name).close()
             call = replace(call, inputs=call.inputs | self.context.weights_of(block))
+            if name in self.not_run:
+                continue
             try:
-                observations += self._check(block, call, due)
+                observations += self._check(
+                    block, self._products.pop(name).completed(call) if block.linears else call, due
+                )
             except torch.OutOfMemoryError:
                 self.not_run.append(name)
         return observations
@@ -69,7 +76,7 @@ class CallCheck(Check):
 
     def forget(self) -> None:
         self._recorders, self._suspects, self.rerun_failed = {}, {}, {}
-        self.needless_overflows, self.not_run = [], []
+        self.needless_overflows, self.not_run, self._products, self._of_products = [], [], {}, []
 
     def _record(self, block: Block, due: Round, hooks: ExitStack) -> None:
         spec, device, passes_seen = block.spec, self.context.device, 0
@@ -96,6 +103,29 @@ class CallCheck(Check):
 
         hooks.enter_context(block.register_forward_pre_hook(before))
         hooks.enter_context(block.register_forward_hook(after))
+        if block.linears:
+            self._record_products(block, due, hooks)
+
+    def _record_products(self, block: Block, due: Round, hooks: ExitStack) -> None:
+        """Judges the block's quantized products as they are computed, since a rerun would not see what is stale."""
+        context, name, length = self.context, block.spec.name, self.context.config.seq_len
+
+        def judge(site: CallSite, call: Call) -> None:
+            # The block's replay takes these products as they are, so every row that it takes is judged here.
+            is_whole = due.is_spot and site.op == "scaled_matmul" and site.product != "dweight"
+            seen = self._observe(site, call.to(context.device), due, is_whole=is_whole)
+            if any(map(self._contract.exceeded_by, seen)) and is_stale(site, call, block.ctx.ops):
+                seen = [replace(one, says=stale_weight(one)) for one in seen]
+            self._of_products += seen
+
+        site = CallSite(context.config.model, context.precision, name)
+        if due.sequence is None or due.tokens is None:
+            recorder = ProductRecorder(site, (context.layout.rows, length), context.device, judge)
+        else:
+            rows = slice(due.sequence * length, due.sequence * length + due.tokens)
+            recorder = ProductRecorder(site, (1, due.tokens), context.device, judge, rows, keep_gradient=None)
+        self._products[name] = recorder
+        watch_products(context, block, due, recorder, hooks, lambda: self.not_run.append(name))
 
     def _check(self, block: Block, call: Call, due: Round) -> list[Observation]:
         context, device = self.context, self.context.backend.device
@@ -130,8 +160,11 @@ class CallCheck(Check):
         rerun = Results(rerun.outputs, {name: rerun.gradients[name] for name in call.results().gradients})
         return observations + self._observe(replace(site, compiled=block.is_compiled), call, due, rerun)
 
-    def _observe(self, site: CallSite, call: Call, due: Round, rerun: Results | None = None) -> list[Observation]:
-        judgment = self._judge.spot(site, call) if due.is_spot else self._judge.whole(site, call)
+    def _observe(
+        self, site: CallSite, call: Call, due: Round, rerun: Results | None = None, is_whole: bool = False
+    ) -> list[Observation]:
+        is_sliced = due.is_spot and not is_whole
+        judgment = self._judge.spot(site, call) if is_sliced else self._judge.whole(site, call, not due.is_spot)
         if replayed := judgment.suspect:
             on_host = cache(partial(_kept, replayed))
             for seen in filter(self._contract.exceeded_by, judgment.observations):

@@ -1,13 +1,16 @@
 """What the shadow of vktrain's own trainer asks of a kind of check."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import TypeVar
 
+import torch
 from torch import Tensor
 
 from vktrain.engine.observer import Step
+from vktrain.model.decoder import Block
+from vktrain.model.quantized import Product, watching
 from vktrain.model.spec import split_parameter_name
 from vktrain.optim.protocol import Update
 from vktrain.record.schema import Observation
@@ -49,3 +52,30 @@ class Check:
 
     def forget(self) -> None:
         """Drops what was recorded in this step."""
+
+
+def watch_products(
+    context: ShadowContext,
+    block: Block,
+    due: Round,
+    watcher: Callable[[Product], None],
+    hooks: ExitStack,
+    out_of_memory: Callable[[], None],
+) -> None:
+    """Shows `watcher` the block's quantized products in the round's micro-batch, forward and backward."""
+    passes = 0
+
+    def count(module: object, inputs: object) -> None:
+        nonlocal passes
+        passes += 1
+
+    def show(product: Product) -> None:
+        if passes == due.micro_batch + 1:
+            with context.clock.pause_for(due.activity), context.backend.full_precision():
+                try:
+                    watcher(product)
+                except torch.OutOfMemoryError:
+                    out_of_memory()
+
+    hooks.enter_context(block.register_forward_pre_hook(count))
+    hooks.enter_context(watching(block.linears.values(), show))

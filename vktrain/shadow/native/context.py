@@ -1,8 +1,10 @@
 """What every check, and the twin, knows about the run that it watches."""
 
+import os
 from dataclasses import dataclass
 
 import numpy as np
+import psutil
 import torch
 from torch import Tensor
 
@@ -15,6 +17,7 @@ from vktrain.engine.base import Engine
 from vktrain.engine.clock import Clock
 from vktrain.errors import VktrainError
 from vktrain.model.decoder import Block
+from vktrain.model.memory import estimate_memory, format_error_bytes
 from vktrain.model.spec import ComputeContext
 from vktrain.numerics.call import HOST, elements_at_once
 from vktrain.numerics.call_site import reference_and_control
@@ -57,16 +60,35 @@ class ShadowContext:
         weights = block.spec.select(self.engine.weights()) if is_gathered else dict(block.named_parameters())
         return {key: weight.detach().to(self.device) for key, weight in weights.items()}
 
-    def fits_whole_pass(self) -> bool:
+    def fits_whole_pass(self, has_run_out: bool = False) -> bool:
         """Whether every rank has room for a paged pass of the reference over one micro-batch. A collective."""
         free, spec = self.free_bytes(), self.engine.model.spec
         needed = paged_bytes(spec, self.layout.rows, self.rows, self.config.seq_len, elements_at_once(self.device))
-        return all(self.world.gather(free is None or needed <= free))
+        return all(self.world.gather(not has_run_out and (free is None or needed <= free)))
 
     def free_bytes(self) -> int | None:
         """The free memory on `device`, if the backend can tell."""
         memory = self.backend.memory() if self.device == self.backend.device else None
         return memory.free_bytes if memory else None
+
+    def spare_bytes(self) -> int | None:
+        """What a step will leave free of the memory on `device`. Ask between steps."""
+        step, free = (
+            estimate_memory(self.config, self.layout.ranks, self.layout.rows, self.layout.passes),
+            self.free_bytes(),
+        )
+        return None if free is None else free - step.gradients - step.activations - step.buffers
+
+    def errors_device(self) -> torch.device | None:
+        """Where there is room for a micro-batch's errors in all quantized linears: `device`, the host, or nowhere."""
+        needed = sum(
+            format_error_bytes(self.config, layer, self.layout.rows) for layer in self.engine.model.spec.layers
+        )
+        on_host = psutil.virtual_memory().available // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+        spare = self.spare_bytes()
+        if self.device != HOST and (spare is None or needed <= spare / 2):
+            return self.device
+        return HOST if needed <= on_host / 2 else None
 
     def paged(self) -> bool:
         """Whether the reference holds only one block on its device at a time. A collective."""

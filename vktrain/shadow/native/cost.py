@@ -8,7 +8,14 @@ import torch
 from vktrain.config.schema import Config
 from vktrain.data.layout import BatchLayout
 from vktrain.model.families import model_spec
-from vktrain.model.memory import muon_dtype, muon_flops, muon_matrices, optimizer_state_bytes, recorded_bytes
+from vktrain.model.memory import (
+    format_error_bytes,
+    muon_dtype,
+    muon_flops,
+    muon_matrices,
+    optimizer_state_bytes,
+    recorded_bytes,
+)
 from vktrain.model.spec import BlockSpec
 from vktrain.numerics.call import elements_at_once
 from vktrain.numerics.contract import load_contract
@@ -44,11 +51,11 @@ class ReplayCost:
 def replay_cost(config: Config, layout: BatchLayout, logits_per_chunk: int, spare_bytes: int | None) -> ReplayCost:
     """`spare_bytes` is the device's memory that training leaves free. `config.precision` must be resolved."""
     spec, tokens, sampling = model_spec(config.model), layout.rows * config.seq_len, load_contract().sampling
-    size, sides = (_FP32, 1) if config.precision == "fp32" else (2, 2)
+    size, sides = (_FP32, 1) if config.float_precision == "fp32" else (2, 2)
     queue, recordings = kinds_first(spec), []
     while queue:
-        taken = first_to_record(spec, queue, tokens, recording_room(spec, spare_bytes))
-        recordings.append(sum(recorded_bytes(spec, spec.blocks[name], tokens) for name in taken))
+        taken = first_to_record(config, queue, layout.rows, recording_room(spec, spare_bytes))
+        recordings.append(sum(recorded_bytes(config, spec.blocks[name], layout.rows) for name in taken))
         queue = queue[len(taken) :]
 
     layers, head = (6.0 * tokens * sum(map(_matrix_elements, blocks)) for blocks in (spec.layers, [spec.head]))
@@ -65,6 +72,11 @@ def replay_cost(config: Config, layout: BatchLayout, logits_per_chunk: int, spar
     looks = 1 + least_spot_tokens(spec, spec.blocks, config.seq_len) / tokens
     # A linear's control needs no matmul of its own.
     calls, wiring = linears + sides * (layers + 2 * others), sides * (layers + others + forward * is_paged)
+
+    # Quantized linears: their errors are computed, the rerun takes them in FP32, and the wiring's are kept to its end.
+    errors = sum(format_error_bytes(config, layer, layout.rows) for layer in spec.layers)
+    errors_on_host = errors if spare_bytes is not None and errors > spare_bytes / 2 else 0
+    calls, wiring = calls + 2 * layers * bool(errors), wiring + layers / 2 * bool(errors)
 
     # A sliding window that hides keys gets a probe, which is one more call of attention.
     probed = sum(0 < (layer.window or 0) < config.seq_len for layer in spec.layers) / len(spec.layers)
@@ -91,7 +103,7 @@ def replay_cost(config: Config, layout: BatchLayout, logits_per_chunk: int, spar
     of_update = gradients + _COPIES_TO_ITERATE * max(iterated, default=0)
     return ReplayCost(
         steps=len(recordings) + 1,
-        recorded_bytes=max(recordings),
+        recorded_bytes=max(recordings) + errors - errors_on_host,
         working_bytes=max(
             rerun + 8 * _FP32 * piece, of_update, paged_bytes(spec, layout.rows, rows, config.seq_len, piece)
         ),
@@ -100,7 +112,7 @@ def replay_cost(config: Config, layout: BatchLayout, logits_per_chunk: int, spar
         elementwise_bytes=_FP32 * elementwise,
         sampled_elements=sampled,
         # The sum and what it lost; the consumed gradient, twice; and the weight and two moments, before and after.
-        downloaded_bytes=_FP32 * (2 * sampled + 8 * own) + tiles,
+        downloaded_bytes=_FP32 * (2 * sampled + 8 * own) + tiles + errors_on_host,
     )
 
 

@@ -5,8 +5,10 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 
 from vktrain.backend.provenance import declared_formats
+from vktrain.backend.quantization import numbers_of
 from vktrain.numerics.call_site import direct_ops
 from vktrain.numerics.detector import coverage_key
+from vktrain.numerics.ops import QUANTIZED_OPS
 from vktrain.record.schema import ShadowSummary
 from vktrain.shadow.driver import Driver
 from vktrain.shadow.native.check import Round
@@ -33,10 +35,11 @@ class CoverageKeeper:
 
     def summary(self, caveats: Sequence[str]) -> ShadowSummary:
         context, blocks = self._context, list(self._spec.blocks)
-        parts = dict.fromkeys(self._checks, blocks) | {"op": [*self._spec.op_names, *blocks], "evaluation": ["model"]}
+        ops = [*self._spec.op_names, *QUANTIZED_OPS * bool(context.config.recipe)]
+        parts = dict.fromkeys(self._checks, blocks) | {"op": [*ops, *blocks], "evaluation": ["model"]}
         owed = ["the last step's replay could not be run, because its gradient overflowed FP16"] * self.is_owed_a_replay
-        formats = declared_formats(context.backend)
-        used = [f"{op}: {text}" for op, text in formats.items() if op.endswith((context.precision, "fp32"))]
+        formats, numbers = declared_formats(context.backend), numbers_of(context.config.recipe)
+        used = [f"{op}: {text}" for op, text in formats.items() if op.endswith((context.precision, "fp32", *numbers))]
         remarks = [f"That is given the declared formats ({'; '.join(used)})"] if used else []
         return self._driver.summary(parts, self._required(), caveats=[*caveats, *owed], remarks=remarks)
 
@@ -48,7 +51,7 @@ class CoverageKeeper:
     def _calls_to_check(self) -> Iterator[tuple[str, str, int]]:
         """Each rank's replays: of every kind of block and its ops, both ways, and of its gradient in the model."""
         for rank, (kind, block) in itertools.product(range(self._context.world.size), self._spec.kinds.items()):
-            for call in ("block", *(f"op {op}" for op in direct_ops(block))):
+            for call in ("block", *(f"op {op}" for op in direct_ops(block, bool(self._context.config.recipe)))):
                 yield from ((f"{call} {direction}", kind, rank) for direction in ("forward", "backward"))
             if not all(weight.tied_to for weight in block.weights.values()):
                 yield "step backward", kind, rank

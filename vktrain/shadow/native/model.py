@@ -17,12 +17,14 @@ from vktrain.data.layout import MicroBatch
 from vktrain.distributed.shard import is_sharded
 from vktrain.model.spec import ComputeContext, split_parameter_name
 from vktrain.numerics.call import HOST, Tensors
+from vktrain.numerics.call_site import CallSite
 from vktrain.numerics.contract import load_contract
 from vktrain.numerics.messages import TOKENS
 from vktrain.numerics.metrics import measure, measure_gradients
+from vktrain.numerics.products import ProductRecorder
 from vktrain.numerics.reference_step import ReferenceStep, chunks_of
 from vktrain.record.schema import Direction, ErrorMetrics, Observation
-from vktrain.shadow.native.check import Check, Round
+from vktrain.shadow.native.check import Check, Round, watch_products
 from vktrain.shadow.native.context import ShadowContext
 
 
@@ -49,6 +51,9 @@ class StepCheck(Check):
         self._passes: list[_Pass] = []
         self._rows: Tensors = {}
         self._gradients: Tensors = {}
+        self._products: dict[str, ProductRecorder] = {}
+        self._errors_device = context.errors_device() if context.config.recipe else HOST
+        self._lacks_errors = False
 
     def before_step(self, due: Round, hooks: ExitStack) -> None:
         engine = self.context.engine
@@ -67,6 +72,7 @@ class StepCheck(Check):
         if due.wiring:
             self._rows = self._choose_rows(due)
             hooks.enter_context(engine.watch_own_gradients(note_gradient))
+            self._record_errors(due, hooks)
 
     def before_update(self, due: Round, loss: Tensor) -> list[Observation]:
         context, rows = self.context, self.context.layout.rows
@@ -82,12 +88,28 @@ class StepCheck(Check):
                 torch.cat((mine.targets_BT, live.targets_BT[count:].cpu())),
                 F.pad(mine.weights_BT, (0, 0, 0, rows - count)),
             )
-            found = self._check_wiring(batch, live.logprobs_BT, scale) if context.fits_whole_pass() else []
+            fits = context.fits_whole_pass(self._lacks_errors)
+            found = self._check_wiring(batch, live.logprobs_BT, scale) if fits else []
             observations, self.not_run = observations + found, [] if found else ["model"]
         return observations
 
     def forget(self) -> None:
         self._passes, self._rows, self._gradients, self.not_run = [], {}, {}, []
+        self._products, self._lacks_errors = {}, False
+
+    def _record_errors(self, due: Round, hooks: ExitStack) -> None:
+        """Records what quantizing has changed in each linear's products. The replay adds that to its own."""
+        context, device = self.context, self._errors_device
+        self._lacks_errors = device is None
+        for name, block in context.engine.model.blocks.items():
+            if block.linears and device:
+                self._products[name] = recorder = ProductRecorder(
+                    CallSite(context.config.model, context.precision, name),
+                    (context.layout.rows, context.config.seq_len),
+                    device,
+                    keep_gradient=lambda key, error, spec=block.spec: self._sampled(spec.parameter(key), error),  # type: ignore[misc]
+                )
+                watch_products(context, block, due, recorder, hooks, lambda: setattr(self, "_lacks_errors", True))
 
     def _check_inputs(self, own: MicroBatch, loss: Tensor, scale: float) -> list[Observation]:
         ids, targets, logprobs, gradient = (
@@ -107,6 +129,10 @@ class StepCheck(Check):
 
     def _check_wiring(self, batch: MicroBatch, logprobs_BT: Tensor, scale: float) -> list[Observation]:
         context = self.context
+        for block, recorder in self._products.items():
+            for key, error in recorder.gradient_errors.items():
+                name = context.engine.model.spec.blocks[block].parameter(key)
+                self._gradients[name] = self._gradients.get(name, 0) - error.to(context.device)
         reference, control = context.reference_and_control()
         if control.dtype == torch.float32 and not context.declares_formats:
             # FP32 against FP32 is several times quicker, and FP64 is asked only about what exceeds a limit.
@@ -126,8 +152,9 @@ class StepCheck(Check):
             for parts in zip(*(t.to(context.device).split(rows) for t in vars(batch).values()), strict=True)
         ]
         gradients, logprobs, paged = [], [], context.paged()
+        errors = {block: recorder.errors for block, recorder in self._products.items()}
         for ctx in sides:
-            step = ReferenceStep(ctx, context.engine.weights(), context.device, paged)
+            step = ReferenceStep(ctx, context.engine.weights(), context.device, paged, errors)
             try:
                 with context.backend.full_precision():
                     gradients.append({name: self._sampled(name, g) for name, g in step.gradients(chunks, scale)})

@@ -4,6 +4,7 @@ They are computed on the device and read one step late. They only point: a suspi
 gross one becomes a finding if that replay does not explain it. Shapes: R ranks, N values.
 """
 
+import math
 from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -16,10 +17,11 @@ from vktrain.distributed.shard import is_sharded
 from vktrain.numerics.contract import load_contract
 from vktrain.numerics.detector import Detector
 from vktrain.numerics.invariants import InvariantMeter
-from vktrain.numerics.messages import RANK_SUM, RECOMPUTATION
+from vktrain.numerics.messages import PRODUCTS, RANK_SUM, RECOMPUTATION
 from vktrain.numerics.ops import OPS
 from vktrain.record.schema import ErrorMetrics, Observation
 from vktrain.shadow.native.context import ShadowContext
+from vktrain.shadow.native.product_meter import ProductMeter
 from vktrain.shadow.native.rank_sums import RankSumMeter
 from vktrain.shadow.native.recomputation import RecomputationCheck
 
@@ -35,24 +37,31 @@ class Monitor:
         self._recomputation = RecomputationCheck(
             list(model.blocks.values()), device, bool(context.config.deterministic)
         )
+        self._products = ProductMeter(context)
         self._names = self._meter.names + [(block, RANK_SUM) for block in self._rank_sums.blocks]
+        self._names += [(block, PRODUCTS) for block in self._products.blocks]
         self._names += [(layer.spec.name, RECOMPUTATION) for layer in self._recomputation.layers]
         self._blocks_N = np.array([block for block, _ in self._names], dtype=str)
         self._is_sharded = is_sharded(context.engine.masters())
         self._usual_N = np.ones(len(self._names))
         self._unit = _rounding_unit(context)
         self._is_noisy_N = np.array([name in self._meter.noisy for name in self._names], dtype=bool)
-        self._units_N = self._unit * np.where(self._is_noisy_N, self._limits.noisy, 1)
+        of_recipe = max(self._unit, self._limits.recipe_units.get(context.config.precision, 0))
+        is_quantized_N = [name in self._meter.names and name[0] in self._products.blocks for name in self._names]
+        self._units_N = np.where(is_quantized_N, of_recipe, self._unit) * np.where(
+            self._is_noisy_N, self._limits.noisy, 1
+        )
         self._recent_N = np.zeros(len(self._names))
         self._slopes_2RN = np.zeros((2, context.world.size, len(self._names)))
         self._sizes_RN = np.zeros_like(self._slopes_2RN[0])
         self._called_N = np.zeros(len(self._names), dtype=bool)
         self._in_flight: tuple[int, Callable[[], Tensor]] | None = None
 
-    def watch(self, hooks: ExitStack) -> None:
+    def watch(self, step: int, hooks: ExitStack) -> None:
         """Begins a step. `hooks` is closed after its backward passes."""
         self._meter.watch(self._context.engine.model.blocks, hooks)
         self._rank_sums.watch(hooks)
+        self._products.watch(step, hooks)
 
     def start(self, step: int) -> None:
         """Queues this step's measurements, once its gradients are reduced. A collective that does not wait."""
@@ -62,7 +71,11 @@ class Monitor:
             own = torch.zeros_like(own)
         values = own.new_zeros(3, world.size, len(self._names))
         values[:, world.rank, : own.shape[1]] = own
-        values[0, world.rank, own.shape[1] :] = torch.cat((self._rank_sums.take(), self._recomputation.take()))
+        # A wrong tile calls a replay, and is never gross.
+        products = self._products.take() * (self._unit * math.sqrt(self._limits.suspicious * self._limits.gross))
+        values[0, world.rank, own.shape[1] :] = torch.cat(
+            (self._rank_sums.take(), products, self._recomputation.take())
+        )
         self._in_flight = step, self._context.backend.download(world.sum_on_device(values))
 
     def read(self) -> list[str]:

@@ -79,7 +79,7 @@ class ShadowObserver(Observer):
         # The loop hears of a NaN one step late, and that extra step belongs to no run.
         self._is_live = not (self._round and self._context.engine.optimizer.halted) or self._rerunning
         with self._context.clock.charge("invariants"):
-            self._monitor.watch(self._hooks)
+            self._monitor.watch(step.number, self._hooks)
         if self._round and self._is_live:
             with self._pause(self._round):
                 for check in self._checks:

@@ -6,8 +6,10 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from vktrain.config.schema import Config
 from vktrain.engine.observer import Step
-from vktrain.model.memory import estimate_memory, recorded_bytes
+from vktrain.model.families import model_spec
+from vktrain.model.memory import recorded_bytes
 from vktrain.model.spec import ModelSpec
 from vktrain.numerics.contract import load_contract
 from vktrain.shadow.native.check import Round
@@ -70,15 +72,11 @@ class RoundChooser:
         return divmod(int(own[choice % len(own)]) if own.size else 0, self._context.layout.rows)
 
     def _fitting(self, queue: Sequence[str]) -> tuple[str, ...]:
-        return first_to_record(self._spec, queue, self._context.layout.rows * self._context.config.seq_len, self._room)
+        return first_to_record(self._context.config, queue, self._context.layout.rows, self._room)
 
     def _recording_room(self) -> float:
         """The least of the ranks' room. A collective."""
-        context, layout = self._context, self._context.layout
-        step = estimate_memory(context.config, layout.ranks, layout.rows, layout.passes)
-        free = context.free_bytes()
-        spare = None if free is None else free - step.gradients - step.activations - step.buffers
-        return min(context.world.gather(recording_room(self._spec, spare)))
+        return min(self._context.world.gather(recording_room(self._spec, self._context.spare_bytes())))
 
 
 def least_spot_tokens(spec: ModelSpec, blocks: Iterable[str], seq_len: int) -> int:
@@ -94,9 +92,9 @@ def recording_room(spec: ModelSpec, spare_bytes: int | None) -> float:
     return room if spare_bytes is None else min(room, spare_bytes / 2)
 
 
-def first_to_record(spec: ModelSpec, queue: Sequence[str], tokens: int, room: float) -> tuple[str, ...]:
+def first_to_record(config: Config, queue: Sequence[str], rows: int, room: float) -> tuple[str, ...]:
     """As many of the first blocks as fit in `room`, and at least one."""
-    sizes = itertools.accumulate(recorded_bytes(spec, spec.blocks[name], tokens) for name in queue)
+    sizes = itertools.accumulate(recorded_bytes(config, model_spec(config.model).blocks[name], rows) for name in queue)
     return tuple(queue[: max(1, len(list(itertools.takewhile(lambda size: size <= room, sizes))))])
 
 

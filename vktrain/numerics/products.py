@@ -1,0 +1,90 @@
+"""The live products of quantized linears, as calls to judge and as errors to add to the replay of their block."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from vktrain.backend import Ops
+from vktrain.backend.formats import DTYPE_NAMES
+from vktrain.model.quantized import Operand, Product
+from vktrain.numerics.call import Call, Tensors
+from vktrain.numerics.call_site import CallSite
+from vktrain.numerics.quantization import error_names, scales_of
+
+ALL_ROWS = slice(None)
+
+
+class ProductRecorder:
+    """Records the products of one block in one pass of `shape` (sequences, tokens), or only those of some `rows`.
+
+    `receive` is given each call of the two ops while its tensors are alive, and must copy what it keeps. Of the error
+    in a weight's gradient, what `keep_gradient` returns is kept.
+    """
+
+    def __init__(
+        self,
+        block: CallSite,
+        shape: tuple[int, ...],
+        device: torch.device,
+        receive: Callable[[CallSite, Call], None] | None = None,
+        rows: slice = ALL_ROWS,
+        keep_gradient: Callable[[str, Tensor], Tensor] | None = lambda key, error: error,
+    ) -> None:
+        #: The errors of each token's results, under the names that they have as inputs of the block's call.
+        self.errors: Tensors = {}
+        self.gradient_errors: Tensors = {}
+        self._block, self._shape, self._device, self._rows = block, shape, device, rows
+        self._receive, self._keep_gradient = receive, keep_gradient
+        self._seen: list[tuple[str, str]] = []
+
+    def __call__(self, product: Product) -> None:
+        # Activation checkpointing repeats the forward products.
+        if (product.weight, product.name) in self._seen:
+            return
+        self._seen.append((product.weight, product.name))
+        rows = ALL_ROWS if product.name == "dweight" else self._rows
+        if product.name != "dweight":
+            error = product.error if rows == ALL_ROWS else product.error_in(rows)
+            name = error_names(product.weight)[product.name == "dx"]
+            self.errors[name] = error.unflatten(0, self._shape).to(self._device)
+        elif self._keep_gradient:
+            self.gradient_errors[product.weight] = self._keep_gradient(product.weight, product.error).to(self._device)
+        if self._receive:
+            for site, call in op_calls(self._block, product, len(self._seen), rows):
+                self._receive(site, call)
+
+    def completed(self, call: Call) -> Call:
+        """The block's call with the errors among its inputs, and without them in its weights' gradients."""
+        taken_out = {
+            key: g - self.gradient_errors[key].to(g) for key, g in call.gradients.items() if key in self.gradient_errors
+        }
+        return replace(call, inputs=call.inputs | self.errors, gradients=call.gradients | taken_out)
+
+
+def op_calls(block: CallSite, product: Product, number: int, rows: slice = ALL_ROWS) -> Iterator[tuple[CallSite, Call]]:
+    """The calls that made these rows of the block's product `number`."""
+    site = replace(block, weight=product.weight, product=product.name, compiled=False)
+    for index, (operand, part) in enumerate(((product.a, rows), (product.b, ALL_ROWS)), 2 * number - 1):
+        constants: dict[str, int | float | str] = {"numbers": operand.numbers, "scaling": operand.scaling}
+        yield replace(site, op="quantize", call=index, constants=constants, operand=operand.name), _call(operand, part)
+    a, b = product.a, product.b
+    inputs = {"a": a.values_MK[rows], "a_scales": scales_of(a.scales, rows), "b": b.values_MK, "b_scales": b.scales}
+    site = replace(site, op="scaled_matmul", call=number, constants={"dtype": DTYPE_NAMES[a.source_MK.dtype]})
+    yield site, Call(inputs, (), {"out": product.result_MN[rows]})
+
+
+def is_stale(site: CallSite, call: Call, ops: Ops) -> bool:
+    """Whether a call of `quantize` holds a weight's values that the kernel does not make of that weight now."""
+    if site.operand != "weight":
+        return False
+    first, second = (site.function(ops)(call.inputs)["out"].float() for _ in range(2))
+    return torch.equal(first, second) and not torch.equal(first, call.outputs["out"].float())
+
+
+def _call(operand: Operand, rows: slice) -> Call:
+    # One scale for all rows can be judged only beside them all.
+    rows = ALL_ROWS if operand.scaling == "tensor" else rows
+    outputs = {"out": operand.values_MK[rows], "scales": scales_of(operand.scales, rows)}
+    return Call({"x": operand.source_MK[rows]}, (), outputs)
