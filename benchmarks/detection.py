@@ -23,7 +23,7 @@ from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from tests.harness import PLUGINS, ROOT, python, rows
-from tests.support.faults import PLUGIN_TRUTH, TRUTH
+from tests.support.faults import PLUGIN_TRUTH, TRUTH, in_bf16
 from vktrain.config.recipe import load_config
 from vktrain.data.corpus import load_corpus
 from vktrain.faults.injection import FAULTS
@@ -116,7 +116,8 @@ def report_faults(results: list[Result]) -> bool:
 
 def late_cases(seed: int) -> Iterator[Case]:
     rng = random.Random(seed)
-    for trial, name in itertools.product(range(3), (name for name, fault in FAULTS.items() if fault.ops)):
+    names = [name for name, fault in FAULTS.items() if fault.ops and "recipe" not in fault.needs]
+    for trial, name in itertools.product(range(3), names):
         start, layer = rng.randint(3, 40), "" if FAULTS[name].within == "head" else f":layer={rng.randrange(LAYERS)}"
         settings = f"seed={seed + trial} fault={name}{layer}:step={start} shadow.on_fail=stop"
         yield Case(f"{name}-{trial}", f"{settings} precision={('bf16', 'fp32', 'bf16')[trial]}", 1, start, TRUTH[name])
@@ -218,7 +219,7 @@ def report_chips(results: list[Result]) -> bool:
 
 def pearson_cases(seed: int) -> Iterator[Case]:
     for name in TRUTH:
-        settings = f"model.layers=2 batch_size=8 steps=100 precision=bf16 shadow=twin seed={seed} fault={name}"
+        settings = f"model.layers=2 batch_size=8 steps=100 shadow=twin seed={seed} {' '.join(in_bf16(name))}"
         yield Case(name, settings, 2 if "ranks" in FAULTS[name].needs or name == "bit_flip" else 1)
 
 

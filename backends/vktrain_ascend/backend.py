@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.torch_version import TorchVersion
 
-from vktrain.backend import Backend, ChipSpec, Memory, Ops
+from vktrain.backend import Backend, ChipSpec, Memory, Ops, VktrainError
 from vktrain_ascend.ops import AscendOps
 
 log = logging.getLogger("vktrain.ascend")
@@ -21,6 +21,7 @@ log = logging.getLogger("vktrain.ascend")
 _NO_FALLBACK = "TORCH_NPU_FALLBACK_CPU_DISABLE"
 # Huawei publishes no peak. Third parties give 313 to 354 by variant, and the highest cannot flatter the MFU.
 _910B_TFLOPS = 354
+_FP8_RECIPES = ("fp8", "fp8_rowwise", "mxfp8")
 
 
 class AscendBackend(Backend):
@@ -31,7 +32,9 @@ class AscendBackend(Backend):
     fused_optimizer = False
     # The variants with 64 GB, of which the runtime keeps some. The other rates are assumed.
     chips: ClassVar = {
-        "910b": ChipSpec(60 << 30, _910B_TFLOPS * 1e12, fp32_flops=55e12, bandwidth=1.2e12, compiles=False)
+        "910b": ChipSpec(
+            60 << 30, _910B_TFLOPS * 1e12, fp32_flops=55e12, bandwidth=1.2e12, compiles=False, lacks=_FP8_RECIPES
+        )
     }
 
     def why_unusable(self) -> str | None:
@@ -73,6 +76,12 @@ class AscendBackend(Backend):
         # The question opens the current device, which must not be NPU 0 on every rank.
         _npu().set_device(_local_rank())
         return ("bf16", "fp16", "fp32") if _npu().is_bf16_supported() else ("fp16", "fp32")
+
+    def quantized_kernel(self, recipe: str) -> str | None:
+        # FP8 came with the 950.
+        if recipe in _FP8_RECIPES and "950" not in (chip := _npu().get_device_name(_local_rank())):
+            raise VktrainError(f"the {chip} has no FP8. Choose from: {', '.join(self.precisions())}.")
+        return None
 
     def why_no_compiler(self) -> str | None:
         return "torch_npu's fused attention does not run in graph mode"

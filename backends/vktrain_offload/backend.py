@@ -2,7 +2,7 @@
 
 import torch
 
-from vktrain.backend import NumberFormat, OpFormats, Ops
+from vktrain.backend import NumberFormat, OpFormats, Ops, VktrainError
 from vktrain_cpu import CpuBackend
 from vktrain_offload.chip import Chip
 from vktrain_offload.ops import InvariantOffloadOps, OffloadOps
@@ -22,6 +22,12 @@ class OffloadBackend(CpuBackend):
     def precisions(self) -> tuple[str, ...]:
         """The precisions of the ops on the host. The chip multiplies in its own format, whatever these are."""
         return ("fp32", "bf16", "fp16")
+
+    def quantized_kernel(self, recipe: str) -> str | None:
+        raise VktrainError(
+            f"the chip of backend={self.name} multiplies in {self.chip.format}, and has no {recipe}. "
+            f"Choose from: {', '.join(self.precisions())}."
+        )
 
     def formats(self, op: str, dtype: torch.dtype) -> OpFormats | None:
         # Scaling gives the chip FP32's range, and the control, which does not scale, must have it too. With

@@ -8,7 +8,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from tests.harness import TEXT, column, launch_each, train
-from tests.support.faults import PLUGIN_TRUTH, TRUTH
+from tests.support.faults import PLUGIN_TRUTH, TRUTH, in_bf16
 from vktrain.errors import VktrainError
 from vktrain.faults.injection import FAULTS
 from vktrain.faults.kernels import tamper
@@ -32,7 +32,7 @@ def test_the_benchmark_knows_every_fault():
 @pytest.mark.slow
 @pytest.mark.parametrize("fault", ON_ONE_RANK)
 def test_a_fault_is_caught_within_three_steps_and_its_cause_leads(tmp_path, fault):
-    summary = train(tmp_path, *WATCHED, f"fault={fault}")
+    summary = train(tmp_path, *WATCHED, *in_bf16(fault))
     assert (summary.shadow.verdict, summary.fault) == ("fail", fault)
     assert cause(summary).startswith(TRUTH[fault])
 
@@ -227,6 +227,7 @@ def test_the_first_cause_stays_first_when_the_run_diverges(tmp_path, monkeypatch
         ("backward_shrink:layer=9", "a layer below 2"),
         ("backward_shrink:leyer=1", "Did you mean fault.layer"),
         ("bf16_masters:layer=1", "does not sit in a layer"),
+        ("truncating_cast", "needs a precision such as fp8"),
         ("backward_shrunk", "Did you mean backward_shrink"),
     ],
 )

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.harness import train
-from tests.support.faults import TRUTH
+from tests.support.faults import TRUTH, in_bf16
 from vktrain.config.recipe import load_config
 from vktrain.distributed.world import World
 from vktrain.faults.injection import FAULTS
@@ -32,7 +32,7 @@ def test_verify_passes(tmp_path, settings):
 
 @pytest.mark.parametrize("fault", [name for name, fault in FAULTS.items() if "ranks" not in fault.needs])
 def test_a_fault_is_caught_within_three_checks_and_its_cause_leads(tmp_path, fault):
-    shadow = train(tmp_path, *WATCHED, f"fault={fault}").shadow
+    shadow = train(tmp_path, *WATCHED, *in_bf16(fault)).shadow
     assert shadow.verdict == "fail"
     first = shadow.findings[0]
     assert f"{first.check} {first.op} {first.direction}".startswith(TRUTH[fault]), first.message

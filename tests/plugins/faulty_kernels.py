@@ -8,9 +8,11 @@ from typing import Literal
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch.distributed.fsdp._fully_shard import _fsdp_param_group
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from vktrain.backend import DTYPES
 from vktrain.faults.kernels import tamper
 from vktrain_cpu import CpuBackend, CpuOps
 from vktrain_emulated import EmulatedBackend
@@ -193,6 +195,16 @@ class ShrunkHead(EmulatedBackend):
         return _ShrunkHeadOps(TENSOR_CORES[self.options.chip], Counter())
 
 
+class SaturatingPairsOps(CpuOps):
+    """oneDNN's integer matmul without VNNI: `a` is made unsigned, and products are added in pairs, in 16 bits."""
+
+    def scaled_matmul(self, a, a_scales, b, b_scales, dtype):
+        a, b = (F.pad(t.float(), (0, t.shape[1] % 2)).double() for t in (a, b))
+        pairs = zip((a + 128).split(2, 1), b.split(2, 1), strict=True)
+        total = sum((left @ right.T).clamp(-(2**15), 2**15 - 1) for left, right in pairs) - 128 * b.sum(1)
+        return (total * a_scales * b_scales.T).to(DTYPES[dtype])
+
+
 def _backend(ops):
     return type(ops.__name__, (CpuBackend,), {"ops": lambda self: ops()})
 
@@ -200,3 +212,4 @@ def _backend(ops):
 StaleWeights, MaskIgnored, Overwriting, LastColumn = map(
     _backend, (StaleWeightsOps, MaskIgnoredOps, OverwritingOps, LastColumnOps)
 )
+SaturatingPairs = _backend(SaturatingPairsOps)

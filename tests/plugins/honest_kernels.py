@@ -111,6 +111,27 @@ class FlashOps(CpuOps):
         return _Flash.apply(q, *(t.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for t in (k, v)), segments)
 
 
+class DividingOps(CpuOps):
+    """Takes its scales in FP64, with a logarithm, and divides by them. The default multiplies by a reciprocal."""
+
+    def quantize(self, x, numbers, scaling):
+        dtype = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2, "int8": torch.int8}[numbers]
+        top, width = (torch.iinfo if numbers == "int8" else torch.finfo)(dtype).max, x.shape[1]
+        if scaling == "mx":
+            amax = torch.stack([block.abs().amax(1) for block in x.split(32, 1)], 1)
+        else:
+            amax = x.abs().amax((0, 1) if scaling == "tensor" else 1, keepdim=True)
+        scales = amax.double().clamp(min=1e-35 if scaling == "mx" else 1e-12) / top
+        scales = (scales.log2().ceil().exp2() if scaling in ("row_pow2", "mx") else scales).float()
+        scaled = (x / (scales.repeat_interleave(32, 1)[:, :width] if scaling == "mx" else scales)).clamp(-top, top)
+        return (scaled.round() if numbers == "int8" else scaled).to(dtype), scales
+
+
+class Dividing(CpuBackend):
+    def ops(self) -> Ops:
+        return DividingOps()
+
+
 class Unfused(CpuBackend):
     fused_optimizer = False
 

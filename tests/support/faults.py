@@ -1,5 +1,7 @@
 """The right answer for each injected fault."""
 
+from vktrain.faults.injection import FAULTS
+
 # Where each fault really is: the check that should lead, and for a kernel its op and direction.
 TRUTH = {
     "backward_shrink": "op linear backward",
@@ -22,6 +24,10 @@ TRUTH = {
     **dict.fromkeys(["muon_not_orthogonalized", "muon_partly_reduced"], "update newton_schulz"),
     **dict.fromkeys(["muon_fused_whole", "muon_by_shard"], "update newton_schulz"),
     **dict.fromkeys(["muon_update_clipped", "muon_per_micro_batch"], "update"),
+    **dict.fromkeys(["scaled_matmul_shrink", "narrow_scaled_accumulator"], "op scaled_matmul forward"),
+    "fp8_gradient_format": "op scaled_matmul backward",
+    "stale_quantized_weight": "op quantize backward",
+    **dict.fromkeys(["scales_wrong_axis", "truncating_cast"], "op quantize forward"),
 }
 
 # For the backends of tests/plugins/faulty_kernels.py: the keys that each needs, the first step of the quickstart at
@@ -33,3 +39,12 @@ PLUGIN_TRUTH = {
     "dy_overwritten": ("precision=fp32", 1, "op linear backward"),
     "last_column_low": ("precision=bf16", 1, "op linear forward"),
 }
+
+
+def in_bf16(fault):
+    """The settings that inject a fault into a run in BF16. One that needs a recipe chooses its own."""
+    return [
+        f"fault={fault}",
+        "base_precision=bf16",
+        f"precision={'auto' if 'recipe' in FAULTS[fault].needs else 'bf16'}",
+    ]

@@ -17,7 +17,7 @@ Scaling = Literal["tensor", "row", "row_pow2", "mx"]
 
 MX_BLOCK = 32
 QUANTIZED_DTYPES = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2, "int8": torch.int8}
-LARGEST = {"e4m3": 448.0, "e5m2": 57344.0, "int8": 127.0}
+QUANTIZED_MAX = {"e4m3": 448.0, "e5m2": 57344.0, "int8": 127.0}
 # A scale is taken from a magnitude of at least this. MX scales go down to FP32's smallest normal number.
 _LEAST_AMAX = {"tensor": 1e-12, "row": 1e-12, "row_pow2": 1e-12, "mx": 448 * 2.0**-126}
 # No int32 sum of this many products of int8 values overflows.
@@ -54,7 +54,7 @@ def scales_for(x_MK: Tensor, numbers: Numbers, scaling: Scaling) -> tuple[Tensor
     else:
         amax = x_MK.abs().amax((0, 1) if scaling == "tensor" else 1, keepdim=True)
     amax = amax.float().clamp(min=_LEAST_AMAX[scaling])
-    largest = torch.full_like(amax, LARGEST[numbers])
+    largest = torch.full_like(amax, QUANTIZED_MAX[numbers])
     if scaling in ("tensor", "row"):
         factors = largest / amax
         return factors.reciprocal(), factors
@@ -73,7 +73,7 @@ def spread(scales: Tensor, columns: int) -> Tensor:
 
 def cast_saturating(scaled_MK: Tensor, numbers: Numbers) -> Tensor:
     """The nearest values of the format, row by row in memory."""
-    clamped = scaled_MK.clamp(-LARGEST[numbers], LARGEST[numbers])
+    clamped = scaled_MK.clamp(-QUANTIZED_MAX[numbers], QUANTIZED_MAX[numbers])
     return (clamped.round() if numbers == "int8" else clamped).to(QUANTIZED_DTYPES[numbers]).contiguous()
 
 

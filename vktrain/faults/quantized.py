@@ -6,7 +6,15 @@ import torch
 from torch import Tensor, nn
 
 from vktrain.backend import DTYPES, Ops
-from vktrain.backend.quantization import LARGEST, Numbers, Scaling, cast_saturating, dequantize, scales_for, spread
+from vktrain.backend.quantization import (
+    QUANTIZED_MAX,
+    Numbers,
+    Scaling,
+    cast_saturating,
+    dequantize,
+    scales_for,
+    spread,
+)
 from vktrain.model.decoder import Block
 from vktrain.model.quantized import Product
 
@@ -43,7 +51,7 @@ class ScalesWrongAxis(Ops):
 class TruncatingCast(Ops):
     def quantize(self, x: Tensor, numbers: Numbers, scaling: Scaling) -> tuple[Tensor, Tensor]:
         scales, factors = scales_for(x, numbers, scaling)
-        scaled = (x * spread(factors, x.shape[1])).clamp(-LARGEST[numbers], LARGEST[numbers])
+        scaled = (x * spread(factors, x.shape[1])).clamp(-QUANTIZED_MAX[numbers], QUANTIZED_MAX[numbers])
         if numbers == "int8":
             return cast_saturating(scaled.trunc(), numbers), scales
         kept_bits = -1 << (20 if numbers == "e4m3" else 21)

@@ -17,7 +17,7 @@ from vktrain.numerics.call import HOST, Call, Function, Results, Tensors, elemen
 from vktrain.numerics.contract import load_contract
 from vktrain.numerics.metrics import aligned, measure, measure_gradients
 from vktrain.numerics.ops import OPS, QUANTIZED_OPS, Formats, ReferenceOps
-from vktrain.numerics.quantization import error_names, replayed_linears
+from vktrain.numerics.quantization import coherence, error_names, replayed_linears
 from vktrain.record.schema import Direction, ErrorMetrics, Observation
 
 
@@ -153,7 +153,8 @@ class ReplayResult:
         measured += measure_gradients(gradients, site.dtype(self.call))
         terms = [site.terms(self.call, name) for name in (*[None] * len(got.outputs), *got.gradients)]
         if site.op == "scaled_matmul" and results:
-            terms[0], error = short_sum(self.formats(site.op, self.call.inputs["a"].dtype), terms[0])
+            a, b = self.call.inputs["a"], self.call.inputs["b"]
+            terms[0], error = short_sum(self.formats(site.op, a.dtype), terms[0], (a, b))
             own = measured[0]
             measured[0] = replace(
                 own, control_error=math.hypot(own.control_error, error), control_peak=own.control_peak + 2 * error
@@ -172,13 +173,16 @@ def _measure_choices(got: Tensor, reference: Tensor, control: Tensor) -> ErrorMe
     return measure(got, reference, control)
 
 
-def short_sum(declared: OpFormats | None, terms: int) -> tuple[int, float]:
-    """For a sum in a declared accumulator: the terms that would shrink one in FP32 as much, and its relative error."""
+def short_sum(declared: OpFormats | None, terms: int, operands: Sequence[Tensor] = ()) -> tuple[int, float]:
+    """For a sum in a declared accumulator: the terms that would shrink one in FP32 as much, and its relative error.
+
+    Cuts toward zero add up only as far as the terms have one sign, which the quantized `operands` tell.
+    """
     if not (declared and (accumulator := declared.accumulator)):
         return terms, 0.0
     contract, short = load_contract(), min(terms, accumulator.terms or terms)
     step = 2.0**-accumulator.mantissa_bits
-    shrink = contract.short_sum_shrink * step * short
+    shrink = contract.short_sum_shrink * step * short * (coherence(operands[0], operands[1], short) if operands else 1)
     return terms + round(shrink / contract.shrink_per_term), contract.short_sum_error * step * math.sqrt(short)
 
 

@@ -4,7 +4,7 @@
 # Limits come from the number formats and from healthy runs, never from a fault. "Seen" is the highest value in
 # runs of `benchmarks/detection.py healthy --first-seed 100`, and in two layers of the 46M shape, on a CPU.
 format: 1
-sha256: f6b704d22e40b68bde7e0f152d8cb1b8f4187ec0162ac6f029627d22cd6f6f95
+sha256: 9ed6310a1946f031fcf9c70b8df14655ded6b6f3569c1f460724f691e2db2eed
 
 alarm:
   value: 2.0
@@ -59,10 +59,12 @@ short_sum_error:
   value: 0.25
   reason: >-
     The relative error of a sum in a declared short accumulator, in its steps, over the root of the terms. A model of
-    Hopper's FP8 tensor core gives 0.15.
+    Hopper's FP8 tensor core gives 0.1 for 128 Gaussian terms, and up to 0.23 for heavy-tailed ones.
 short_sum_shrink:
-  value: 0.016
-  reason: Such a sum is cut toward zero once in 32 terms, by half a step on average. This is its steps for each term.
+  value: 0.2
+  reason: >-
+    Each term of such a sum is cut toward zero, by half a step of the sum so far. This is the steps that the result loses
+    for each term, if all have one sign (seen 0.04 for 128 terms, and 0.14 for 4,096).
 
 # The least relative error that a control is credited with, by the dtype of its result.
 floors:
@@ -403,5 +405,7 @@ invariants:
     value: 0.995
     reason: What is usual falls back by this factor at each step.
   recipe_units:
-    value: {fp8: 0.0625, fp8_rowwise: 0.03125, mxfp8: 0.03125, int8: 0.015}
-    reason: The unit of a quantized layer, in place of its dtype's rounding.
+    value: {fp8: 0.035, fp8_rowwise: 0.024, mxfp8: 0.024, int8: 0.016}
+    reason: >-
+      The unit of a quantized layer, in place of its dtype's rounding. With these the noisiest identity, that of up and
+      down, is typically 1.1, as it is in BF16 (at widths 64 and 512).

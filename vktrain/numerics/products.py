@@ -35,6 +35,8 @@ class ProductRecorder:
         #: The errors of each token's results, under the names that they have as inputs of the block's call.
         self.errors: Tensors = {}
         self.gradient_errors: Tensors = {}
+        #: The largest error that the format made in a whole product, as the RMS of its columns' relative errors.
+        self.format_error = torch.zeros(())
         self._block, self._shape, self._device, self._rows = block, shape, device, rows
         self._receive, self._keep_gradient = receive, keep_gradient
         self._seen: list[tuple[str, str]] = []
@@ -51,6 +53,10 @@ class ProductRecorder:
             self.errors[name] = error.unflatten(0, self._shape).to(self._device)
         elif self._keep_gradient:
             self.gradient_errors[product.weight] = self._keep_gradient(product.weight, product.error).to(self._device)
+        if self._receive and self._rows == ALL_ROWS:
+            error_N, size_N = (t.norm(dim=0, dtype=torch.float32) for t in (product.error, product.result_MN))
+            relative_N = (error_N / size_N).nan_to_num(0).clamp(max=1)
+            self.format_error = torch.maximum(self.format_error, relative_N.square().mean().sqrt())
         if self._receive:
             for site, call in op_calls(self._block, product, len(self._seen), rows):
                 self._receive(site, call)

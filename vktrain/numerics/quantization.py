@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from vktrain.numerics.call import Tensors
@@ -20,6 +21,7 @@ _GRIDS = {"e4m3": (448.0, 3, 2.0**-9), "e5m2": (57344.0, 2, 2.0**-16), "int8": (
 _BLOCK, _LEAST_AMAX = 32, 1e-12
 # Below this, a block is as good as zero, and any scale will do.
 _NEGLIGIBLE = 1e-30
+_SAMPLED_ROWS = 64
 
 
 def by_recipe(x: Tensor, numbers: str, scaling: str, given: Mapping[str, Tensor], tie: float = 0.0) -> Tensors:
@@ -55,6 +57,13 @@ def exact_product(
     if a_scales.shape[1] == b_scales.shape[1] == 1:
         return matmul(a, b) * a_scales * b_scales.T
     return matmul(a * _by_element(a_scales, a), b * _by_element(b_scales, b))
+
+
+def coherence(a: Tensor, b: Tensor, terms: int) -> float:
+    """How far the sums of `terms` products in a @ b.T fall short of cancelling: 1 if all have one sign."""
+    samples = (t[:: len(t) // _SAMPLED_ROWS | 1].float() for t in (a, b))
+    a_CMK, b_CNK = (F.pad(t, (0, -t.shape[1] % terms)).unflatten(1, (-1, terms)).transpose(0, 1) for t in samples)
+    return float(((a_CMK @ b_CNK.mT).norm() / (a_CMK.abs() @ b_CNK.abs().mT).norm()).nan_to_num(1))
 
 
 def scales_of(scales: Tensor, rows: slice) -> Tensor:

@@ -274,3 +274,10 @@ def test_it_refuses_a_machine_with_too_few_chips(variable, value, message, monke
 
 def test_only_a_16_bit_peak_is_known():
     assert [load_backend("ascend").peak_flops(precision) for precision in ("bf16", "fp32")] == [354e12, None]
+
+
+def test_fp8_is_refused_and_int8_says_that_it_is_emulated(tmp_path):
+    with pytest.raises(VktrainError, match=r"910B.* has no FP8"):
+        train(tmp_path, *WATCHED, "precision=mxfp8")
+    summary = train(tmp_path, *WATCHED, "precision=int8", "steps=1")
+    assert (summary.shadow.verdict, summary.quantization.emulated) == ("pass", True)

@@ -40,6 +40,8 @@ class CallCheck(Check):
         self.needless_overflows: list[Observation] = []
         #: The blocks whose replay did not fit in memory.
         self.not_run: list[str] = []
+        #: For each block with quantized linears, `ProductRecorder.format_error`.
+        self.format_errors: dict[str, float] = {}
         self._contract, self._judge = load_contract(), Judge(context.backend, context.device)
         self._recorders: dict[str, CallRecorder] = {}
         self._products: dict[str, ProductRecorder] = {}
@@ -57,9 +59,9 @@ class CallCheck(Check):
             if name in self.not_run:
                 continue
             try:
-                observations += self._check(
-                    block, self._products.pop(name).completed(call) if block.linears else call, due
-                )
+                if products := self._products.pop(name, None):
+                    call, self.format_errors[name] = products.completed(call), float(products.format_error)
+                observations += self._check(block, call, due)
             except torch.OutOfMemoryError:
                 self.not_run.append(name)
         return observations
@@ -75,7 +77,7 @@ class CallCheck(Check):
         return replayed if is_same else None
 
     def forget(self) -> None:
-        self._recorders, self._suspects, self.rerun_failed = {}, {}, {}
+        self._recorders, self._suspects, self.rerun_failed, self.format_errors = {}, {}, {}, {}
         self.needless_overflows, self.not_run, self._products, self._of_products = [], [], {}, []
 
     def _record(self, block: Block, due: Round, hooks: ExitStack) -> None:

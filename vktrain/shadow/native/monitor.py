@@ -47,10 +47,10 @@ class Monitor:
         self._unit = _rounding_unit(context)
         self._is_noisy_N = np.array([name in self._meter.noisy for name in self._names], dtype=bool)
         of_recipe = max(self._unit, self._limits.recipe_units.get(context.config.precision, 0))
-        is_quantized_N = [name in self._meter.names and name[0] in self._products.blocks for name in self._names]
-        self._units_N = np.where(is_quantized_N, of_recipe, self._unit) * np.where(
-            self._is_noisy_N, self._limits.noisy, 1
-        )
+        quantized = [name for name in self._meter.names if name[0] in self._products.blocks]
+        self._is_quantized_N = np.array([name in quantized for name in self._names], dtype=bool)
+        self._units_N = np.where(self._is_quantized_N, of_recipe, self._unit)
+        self._units_N *= np.where(self._is_noisy_N, self._limits.noisy, 1)
         self._recent_N = np.zeros(len(self._names))
         self._slopes_2RN = np.zeros((2, context.world.size, len(self._names)))
         self._sizes_RN = np.zeros_like(self._slopes_2RN[0])
@@ -110,13 +110,21 @@ class Monitor:
         self._called_N |= suspect_N
         return list(dict.fromkeys(self._blocks_N[suspect_N].tolist()))
 
-    def settle(self, blocks: Collection[str], observations: Sequence[Observation]) -> list[Observation]:
-        """Learns what is usual from a clean replay of the step last read, and returns the gross values that stand."""
+    def settle(
+        self, blocks: Collection[str], observations: Sequence[Observation], format_errors: Sequence[tuple[str, float]]
+    ) -> list[Observation]:
+        """Learns what is usual from a clean replay of the step last read, and returns the gross values that stand.
+
+        Outliers can make an 8-bit format's own error gross, so a block's explains as much as its control's does.
+        """
         limits, history, errors_N = self._limits, self._detector.history, np.zeros_like(self._usual_N)
         replayed_N = np.isin(self._blocks_N, list(blocks))
         for seen in (seen for seen in observations if seen.direction == "backward" and seen.check in ("block", "op")):
             own_N = (self._blocks_N == seen.where) & (self._is_noisy_N | (seen.check == "block"))
             errors_N[own_N] = errors_N[own_N].clip(min=seen.figures.control_error)
+        for block, error in format_errors:
+            own_N = (self._blocks_N == block) & self._is_quantized_N
+            errors_N[own_N] = errors_N[own_N].clip(min=error)
         explained_N = limits.usual_per_control_error * errors_N / self._units_N
         most_N = explained_N.clip(min=limits.most_usual) * replayed_N
         self._usual_N = np.maximum(self._usual_N, np.minimum(self._sizes_RN.max(0) / 2, most_N))

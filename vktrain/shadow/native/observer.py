@@ -186,7 +186,8 @@ class ShadowObserver(Observer):
             exceeded = {seen.where for seen in observations if detector.contract.exceeded_by(seen)}
             clean = set(due.blocks) - exceeded - not_run
             suspects = [block for block in suspects if block not in due.blocks]
-            if not detector.failed and (standing := self._monitor.settle(clean, observations)):
+            of_formats = [item for errors in world.gather(self._calls.format_errors) for item in errors.items()]
+            if not detector.failed and (standing := self._monitor.settle(clean, observations, of_formats)):
                 driver.enter(due.at, [seen for seen in standing if seen.rank == world.rank], is_spot=True)
         driver.follow_up(due, observations)
         self._schedule.call(suspects)

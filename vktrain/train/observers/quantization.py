@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vktrain.backend.quantization import LARGEST
+from vktrain.backend.quantization import QUANTIZED_MAX
 from vktrain.config.parse import parse_as
 from vktrain.engine.observer import Observer, State, Step
 from vktrain.model.quantized import OPERANDS, Operand, Product, Result, watching
@@ -78,7 +78,7 @@ def _losses(operand: Operand) -> tuple[Tensor, Tensor]:
     rows = _sampled(operand.source_MK)
     values = operand.values_MK[rows].float()
     vanished = (values == 0) & (operand.source_MK[rows] != 0)
-    return (values.abs() >= LARGEST[operand.numbers]).float().mean(), vanished.float().mean()
+    return (values.abs() >= QUANTIZED_MAX[operand.numbers]).float().mean(), vanished.float().mean()
 
 
 def _sampled(matrix: Tensor) -> slice:

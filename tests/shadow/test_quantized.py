@@ -1,0 +1,115 @@
+"""The shadow and `verify` in the 8-bit recipes. benchmarks/low_precision.py does the same at length."""
+
+import pytest
+
+from tests.harness import SMALL, train
+from tests.model.oracles import oracle
+from tests.shadow.test_capsule_script import judge_of
+from tests.support.faults import TRUTH
+from vktrain.backend import Ops
+from vktrain.config.recipe import load_config
+from vktrain.distributed.world import World
+from vktrain.faults.injection import FAULTS
+from vktrain.train.trainer import train_run
+from vktrain.verify import verification
+from vktrain.verify.replay import ReplayConfig, replay_capsule
+from vktrain_emulated import EmulatedBackend
+
+pytestmark = pytest.mark.slow
+
+WATCHED = ["shadow=step", "steps=2", "model.layers=1", "batch_size=4", "base_precision=bf16"]
+
+
+def cause(summary):
+    first = summary.shadow.findings[0]
+    return " ".join(filter(None, (first.check, first.op, first.direction)))
+
+
+@pytest.mark.parametrize("recipe", ["fp8", "fp8_rowwise", "mxfp8", "int8"])
+def test_a_quantizer_that_divides_passes_and_both_ops_are_covered(tmp_path, recipe):
+    shadow = train(tmp_path, *WATCHED, f"precision={recipe}", "backend=honest_dividing", "model.ffn=72").shadow
+    assert (shadow.verdict, shadow.coverage["op"].unchecked) == ("pass", ())
+    assert {"quantize", "scaled_matmul"} < set(shadow.coverage["op"].checked)
+
+
+def test_hoppers_short_accumulator_passes_only_where_it_is_declared(tmp_path, monkeypatch):
+    hopper = [*WATCHED, "precision=fp8", "base_precision=fp32", "backend=emulated:chip=h100", "steps=1"]
+    assert train(tmp_path / "declared", *hopper).shadow.verdict == "pass"
+    assert cause(train(tmp_path / "shrunk", *hopper, "fault=scaled_matmul_shrink")).startswith("op scaled_matmul")
+    monkeypatch.setattr(EmulatedBackend, "formats", lambda *arguments: None)
+    assert cause(train(tmp_path / "undeclared", *hopper)).startswith("op scaled_matmul")
+
+
+@pytest.mark.parametrize("fault", ["attention_dq_zero", "norm_backward", "rope_bf16_angles", "bit_flip"])
+def test_the_formats_error_hides_no_fault_beside_the_linears(tmp_path, fault):
+    assert cause(train(tmp_path, *WATCHED, "precision=fp8", f"fault={fault}")).startswith(TRUTH[fault])
+
+
+@pytest.mark.parametrize("fault", ["scaled_matmul_shrink", "truncating_cast"])
+def test_a_late_fault_needs_no_spot_check(tmp_path, fault):
+    summary = train(tmp_path, *WATCHED, "precision=int8", "steps=30", "shadow.on_fail=stop", f"fault={fault}:step=5")
+    assert (cause(summary), summary.shadow.findings[0].step <= 7) == (TRUTH[fault], True)
+
+
+def test_a_stale_weight_is_called_stale(tmp_path):
+    summary = train(tmp_path, *WATCHED, "precision=fp8", "fault=stale_quantized_weight")
+    assert "the quantized weight that the backward pass used" in summary.shadow.findings[0].message
+
+
+def test_outliers_that_ruin_int8_are_the_formats_cost_and_no_finding(tmp_path):
+    model = oracle(num_hidden_layers=1, hidden_size=96, tie_word_embeddings=True)
+    for weight in (weight for weight in model.parameters() if weight.ndim == 2):
+        weight *= 0.1
+    mlp = model.model.layers[0].mlp
+    mlp.up_proj.weight[5] *= 3000
+    model.model.layers[0].post_attention_layernorm.weight[[3, 77]] = 300
+    model.save_pretrained(tmp_path / "model")
+    settings = [*SMALL[3:], f"model.init={tmp_path / 'model'}", "data.tokenizer=bytes", f"out={tmp_path / 'run'}"]
+    summary = train_run(load_config([*settings, "precision=int8", "base_precision=fp32", "shadow=step"]), World())
+    assert (summary.shadow.verdict, summary.shadow.depths.highest_invariant_score > 4) == ("pass", True)
+    assert max(share for cost in summary.quantization.products for share in cost.vanished.values()) > 0.5
+
+
+@pytest.mark.parametrize(("fault", "op"), [("fp8_gradient_format", "scaled_matmul"), ("truncating_cast", "quantize")])
+def test_a_capsule_of_either_op_replays_with_vktrain_and_without(tmp_path, fault, op):
+    summary = train(tmp_path, *WATCHED, "precision=fp8", f"fault={fault}")
+    capsule = tmp_path / summary.shadow.findings[0].capsule
+    again = replay_capsule(capsule, ReplayConfig(), tmp_path / "synthetic")
+    assert (again.verdict, replay_capsule(capsule, ReplayConfig("honest_dividing")).verdict) == ("fail", "pass")
+    with judge_of(capsule) as script:
+        assert script.judge(getattr(Ops(), op)).verdict == "pass"
+        assert script.judge(getattr(FAULTS[fault].ops(), op)).verdict == "fail"
+
+
+def test_a_capsule_of_a_quantized_block_replays(tmp_path):
+    summary = train(tmp_path, *WATCHED, "precision=mxfp8", "fault=rope_bf16_angles")
+    capsule = tmp_path / summary.shadow.findings[0].capsule
+    assert [replay_capsule(capsule, ReplayConfig(backend)).verdict for backend in (None, "cpu")] == ["fail", "pass"]
+
+
+def test_saturating_integer_sums_are_found_in_training(tmp_path):
+    assert cause(train(tmp_path, *WATCHED, "precision=int8", "backend=saturating_pairs")) == "op scaled_matmul forward"
+
+
+@pytest.mark.parametrize(
+    ("settings", "wrong"),
+    [
+        ("precision=mxfp8 backend=honest_dividing", set()),
+        ("precision=int8 backend=saturating_pairs", {"scaled_matmul"}),
+        ("precision=fp8_rowwise fault=scales_wrong_axis", {"quantize"}),
+    ],
+)
+def test_verify_fails_the_wrong_op_alone(tmp_path, monkeypatch, settings, wrong):
+    for name in ("check_op_invariance", "check_model_invariance", "write_verify_report"):
+        monkeypatch.setattr(verification, name, lambda *arguments: None)
+    narrow = [
+        "model.layers=1",
+        "model.width=32",
+        "model.heads=2",
+        "model.ffn=48",
+        "base_precision=bf16",
+        "batch_size=2",
+    ]
+    result = verification.verify_backend(load_config([*SMALL, *narrow, *settings.split(), f"out={tmp_path}"]), World())
+    assert result.verdict == ("fail" if wrong else "pass")
+    assert {row.op for row in result.rows if row.status == "fail" and row.gates} == wrong
