@@ -51,9 +51,13 @@ def test_a_late_fault_needs_no_spot_check(tmp_path, fault):
     assert (cause(summary), summary.shadow.findings[0].step <= 7) == (TRUTH[fault], True)
 
 
-def test_a_stale_weight_is_called_stale(tmp_path):
-    summary = train(tmp_path, *WATCHED, "precision=fp8", "fault=stale_quantized_weight")
-    assert "the quantized weight that the backward pass used" in summary.shadow.findings[0].message
+def test_a_weight_that_is_stale_for_one_late_step_in_one_layer_is_found_at_that_step(tmp_path):
+    fault = "fault=stale_quantized_weight:layer=2:step=5"
+    summary = train(tmp_path, *WATCHED, "model.layers=4", "batch_size=1", "steps=8", "precision=fp8", fault)
+    first = summary.shadow.findings[0]
+    assert (cause(summary), first.step, first.where) == ("op quantize backward", 6, "layers.2")
+    assert "the quantized weight that the backward pass used" in first.message
+    assert (tmp_path / first.capsule).is_dir()
 
 
 def test_outliers_that_ruin_int8_are_the_formats_cost_and_no_finding(tmp_path):
@@ -61,12 +65,14 @@ def test_outliers_that_ruin_int8_are_the_formats_cost_and_no_finding(tmp_path):
     for weight in (weight for weight in model.parameters() if weight.ndim == 2):
         weight *= 0.1
     mlp = model.model.layers[0].mlp
-    mlp.up_proj.weight[5] *= 3000
-    model.model.layers[0].post_attention_layernorm.weight[[3, 77]] = 300
+    mlp.up_proj.weight[5] *= 30_000
+    mlp.down_proj.weight[:, 5] /= 10
+    model.model.layers[0].post_attention_layernorm.weight[[3, 77]] = 100
     model.save_pretrained(tmp_path / "model")
     settings = [*SMALL[3:], f"model.init={tmp_path / 'model'}", "data.tokenizer=bytes", f"out={tmp_path / 'run'}"]
     summary = train_run(load_config([*settings, "precision=int8", "base_precision=fp32", "shadow=step"]), World())
     assert (summary.shadow.verdict, summary.shadow.depths.highest_invariant_score > 4) == ("pass", True)
+    assert "Outliers: int8 makes" in summary.shadow.notes[0]
     assert max(share for cost in summary.quantization.products for share in cost.vanished.values()) > 0.5
 
 

@@ -32,6 +32,8 @@ class Sampling:
     spot_elements: Count
     spot_whole_elements: Count
     spot_slice: Count
+    product_slice: Count
+    product_layers: Count
     shard_elements: Count
     evaluation_windows: Count
     bench_steps: Count

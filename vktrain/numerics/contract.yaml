@@ -4,7 +4,7 @@
 # Limits come from the number formats and from healthy runs, never from a fault. "Seen" is the highest value in
 # runs of `benchmarks/detection.py healthy --first-seed 100`, and in two layers of the 46M shape, on a CPU.
 format: 1
-sha256: 9ed6310a1946f031fcf9c70b8df14655ded6b6f3569c1f460724f691e2db2eed
+sha256: aeb74aa3c08fa35397628e039c2a8cebad0677e4f5c6e2e6ec158a9c5f081685
 
 alarm:
   value: 2.0
@@ -301,6 +301,12 @@ sampling:
   spot_slice:
     value: 128
     reason: The side of a spot check's tile. Its 16,384 elements widen the limits by only 3%.
+  product_slice:
+    value: 32
+    reason: The side of the tile of a quantized product that every step checks. It shows a 0.5% shrink in BF16.
+  product_layers:
+    value: 2
+    reason: The layers in which a step checks such tiles, each of one linear. A linear's take some 300 small kernels.
   shard_elements:
     value: 4096
     reason: A smaller shard is judged with the whole tensor, since its control's error can be near zero by chance.

@@ -11,7 +11,9 @@ from vktrain.backend.formats import DTYPE_NAMES
 from vktrain.model.quantized import Operand, Product
 from vktrain.numerics.call import Call, Tensors
 from vktrain.numerics.call_site import CallSite
+from vktrain.numerics.messages import stale_weight
 from vktrain.numerics.quantization import error_names, scales_of
+from vktrain.record.schema import Observation
 
 ALL_ROWS = slice(None)
 
@@ -81,12 +83,13 @@ def op_calls(block: CallSite, product: Product, number: int, rows: slice = ALL_R
     yield site, Call(inputs, (), {"out": product.result_MN[rows]})
 
 
-def is_stale(site: CallSite, call: Call, ops: Ops) -> bool:
-    """Whether a call of `quantize` holds a weight's values that the kernel does not make of that weight now."""
+def naming_staleness(wrong: list[Observation], site: CallSite, call: Call, ops: Ops) -> list[Observation]:
+    """A wrong call's observations. They say so if its values are not what the kernel makes of that weight now."""
     if site.operand != "weight":
-        return False
+        return wrong
     first, second = (site.function(ops)(call.inputs)["out"].float() for _ in range(2))
-    return torch.equal(first, second) and not torch.equal(first, call.outputs["out"].float())
+    is_stale = torch.equal(first, second) and not torch.equal(first, call.outputs["out"].float())
+    return [replace(seen, says=stale_weight(seen)) for seen in wrong] if is_stale else wrong
 
 
 def _call(operand: Operand, rows: slice) -> Call:

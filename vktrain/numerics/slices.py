@@ -109,9 +109,11 @@ def _quantized_rows(spec: OpSpec, call: Call, pick: Picker) -> list[Call]:
     rows = pick(["out", "scales"], 0, len(x))
     if len(scales) > 1:
         return [Call({"x": x[rows]}, (), {"out": values[rows], "scales": scales[rows]})]
-    top = int(torch.maximum(x.amax(1), -x.amin(1)).argmax())
-    x, values = (torch.cat((t[rows].float(), t[top, None].float())) for t in (x, values))
-    return [Call({"x": x}, (), {"out": values, "scales": scales})]
+    top = torch.maximum(x.amax(1), -x.amin(1)).argmax(0, keepdim=True)
+    # Few kernels take FP8.
+    raw = values.view(torch.uint8) if values.itemsize == 1 else values
+    x, raw = (torch.cat((t[rows], t.index_select(0, top))) for t in (x, raw))
+    return [Call({"x": x}, (), {"out": raw.view(values.dtype), "scales": scales})]
 
 
 def _quantized_tile(spec: OpSpec, call: Call, pick: Picker) -> list[Call]:

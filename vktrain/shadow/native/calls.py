@@ -15,9 +15,9 @@ from vktrain.numerics.call import HOST, Call, Results, Tensors, copy_as_laid_out
 from vktrain.numerics.call_site import CallSite, ReplayResult, block_outputs
 from vktrain.numerics.contract import load_contract
 from vktrain.numerics.judge import Judge
-from vktrain.numerics.messages import INCOMING_GRADIENT, stale_weight
+from vktrain.numerics.messages import INCOMING_GRADIENT
 from vktrain.numerics.metrics import largest
-from vktrain.numerics.products import ProductRecorder, is_stale
+from vktrain.numerics.products import ProductRecorder, naming_staleness
 from vktrain.numerics.recorder import CallRecorder, RecordingOps
 from vktrain.record.schema import ErrorMetrics, Observation
 from vktrain.shadow.native.check import Check, Round, watch_products
@@ -116,8 +116,8 @@ class CallCheck(Check):
             # The block's replay takes these products as they are, so every row that it takes is judged here.
             is_whole = due.is_spot and site.op == "scaled_matmul" and site.product != "dweight"
             seen = self._observe(site, call.to(context.device), due, is_whole=is_whole)
-            if any(map(self._contract.exceeded_by, seen)) and is_stale(site, call, block.ctx.ops):
-                seen = [replace(one, says=stale_weight(one)) for one in seen]
+            if any(map(self._contract.exceeded_by, seen)):
+                seen = naming_staleness(seen, site, call, block.ctx.ops)
             self._of_products += seen
 
         site = CallSite(context.config.model, context.precision, name)

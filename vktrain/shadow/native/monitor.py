@@ -4,7 +4,6 @@ They are computed on the device and read one step late. They only point: a suspi
 gross one becomes a finding if that replay does not explain it. Shapes: R ranks, N values.
 """
 
-import math
 from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -37,17 +36,20 @@ class Monitor:
         self._recomputation = RecomputationCheck(
             list(model.blocks.values()), device, bool(context.config.deterministic)
         )
-        self._products = ProductMeter(context)
+        self.products = ProductMeter(context)
+        #: The step last read, if a tile of its quantized products looked wrong on some rank.
+        self.wrong_products_at: int | None = None
         self._names = self._meter.names + [(block, RANK_SUM) for block in self._rank_sums.blocks]
-        self._names += [(block, PRODUCTS) for block in self._products.blocks]
+        self._names += [(block, PRODUCTS) for block in self.products.blocks]
         self._names += [(layer.spec.name, RECOMPUTATION) for layer in self._recomputation.layers]
         self._blocks_N = np.array([block for block, _ in self._names], dtype=str)
+        self._is_tile_N = np.array([name == PRODUCTS for _, name in self._names], dtype=bool)
         self._is_sharded = is_sharded(context.engine.masters())
         self._usual_N = np.ones(len(self._names))
         self._unit = _rounding_unit(context)
         self._is_noisy_N = np.array([name in self._meter.noisy for name in self._names], dtype=bool)
         of_recipe = max(self._unit, self._limits.recipe_units.get(context.config.precision, 0))
-        quantized = [name for name in self._meter.names if name[0] in self._products.blocks]
+        quantized = [name for name in self._meter.names if name[0] in self.products.blocks]
         self._is_quantized_N = np.array([name in quantized for name in self._names], dtype=bool)
         self._units_N = np.where(self._is_quantized_N, of_recipe, self._unit)
         self._units_N *= np.where(self._is_noisy_N, self._limits.noisy, 1)
@@ -61,7 +63,7 @@ class Monitor:
         """Begins a step. `hooks` is closed after its backward passes."""
         self._meter.watch(self._context.engine.model.blocks, hooks)
         self._rank_sums.watch(hooks)
-        self._products.watch(step, hooks)
+        self.products.watch(step, hooks)
 
     def start(self, step: int) -> None:
         """Queues this step's measurements, once its gradients are reduced. A collective that does not wait."""
@@ -71,10 +73,8 @@ class Monitor:
             own = torch.zeros_like(own)
         values = own.new_zeros(3, world.size, len(self._names))
         values[:, world.rank, : own.shape[1]] = own
-        # A wrong tile calls a replay, and is never gross.
-        products = self._products.take() * (self._unit * math.sqrt(self._limits.suspicious * self._limits.gross))
         values[0, world.rank, own.shape[1] :] = torch.cat(
-            (self._rank_sums.take(), products, self._recomputation.take())
+            (self._rank_sums.take(), self.products.take(), self._recomputation.take())
         )
         self._in_flight = step, self._context.backend.download(world.sum_on_device(values))
 
@@ -88,6 +88,8 @@ class Monitor:
         if not np.isfinite(values).all():
             self._sizes_RN[:] = 0
             return []
+        if values[0][:, self._is_tile_N].any():
+            self.wrong_products_at, values[0][:, self._is_tile_N] = step, 0
         history.depths["invariants"] = history.depths.get("invariants", 0) + 1
         self._sizes_RN = np.maximum(values[0], values[1] / limits.peak_per_rms)
         self._usual_N = np.maximum(1, self._usual_N * limits.forgetting)
@@ -124,7 +126,11 @@ class Monitor:
             errors_N[own_N] = errors_N[own_N].clip(min=seen.figures.control_error)
         for block, error in format_errors:
             own_N = (self._blocks_N == block) & self._is_quantized_N
-            errors_N[own_N] = errors_N[own_N].clip(min=error)
+            # An identity is measured against what the format has left of the gradient, which may be nothing.
+            errors_N[own_N] = errors_N[own_N].clip(min=error / max(1 - error, 1e-9))
+            if error > self._detector.contract.uninformative_error:
+                what = f"{self._context.config.precision} makes the channels of a product in {block} {error:.0%} off"
+                self._detector.note("outliers", f"Outliers: {what}. Its invariants then show little.")
         explained_N = limits.usual_per_control_error * errors_N / self._units_N
         most_N = explained_N.clip(min=limits.most_usual) * replayed_N
         self._usual_N = np.maximum(self._usual_N, np.minimum(self._sizes_RN.max(0) / 2, most_N))

@@ -172,6 +172,15 @@ class ShadowObserver(Observer):
 
     def _read_monitor(self) -> None:
         self._schedule.call(self._monitor.read())
+        self._judge_tiles()
+
+    def _judge_tiles(self) -> None:
+        """Has the host judge the tiles of quantized products, if one looked wrong. A gross error needs no replay."""
+        step, self._monitor.wrong_products_at = self._monitor.wrong_products_at, None
+        if step is not None and not self.detector.failed:
+            wrong = self._driver.enter(step, self._monitor.products.judge(step), is_spot=True)
+            self._schedule.call(list(dict.fromkeys(seen.where for seen in wrong)))
+            self._capsules = {}
 
     def _finish(self, due: Round, of_update: list[Observation]) -> None:
         """Enters a round's observations, and decides what they call for."""
@@ -191,6 +200,7 @@ class ShadowObserver(Observer):
                 driver.enter(due.at, [seen for seen in standing if seen.rank == world.rank], is_spot=True)
         driver.follow_up(due, observations)
         self._schedule.call(suspects)
+        self._judge_tiles()
         self._end_round()
         self.wants_stop = self._stops_on_failure() and driver.has_settled_on_failure
 
@@ -220,7 +230,7 @@ class ShadowObserver(Observer):
         return any(self._context.world.gather(not optimizer.grad_norm().isfinite()))
 
     def _attachment(self, seen: Observation, finding: Finding) -> Attachment:
-        if not (replayed := self._calls.suspect(seen)):
+        if not (replayed := self._monitor.products.suspect(seen) or self._calls.suspect(seen)):
             return Attachment()
         key = (seen.where, seen.op, seen.call)
         if key not in self._capsules:
