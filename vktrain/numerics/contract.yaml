@@ -4,7 +4,7 @@
 # Limits come from the number formats and from healthy runs, never from a fault. "Seen" is the highest value in
 # runs of `benchmarks/detection.py healthy --first-seed 100`, and in two layers of the 46M shape, on a CPU.
 format: 1
-sha256: aeb74aa3c08fa35397628e039c2a8cebad0677e4f5c6e2e6ec158a9c5f081685
+sha256: 51795ba1af44794fb901e887f8219c6012b3cc18ed8ab0560cd0e2fb0dc56ef0
 
 alarm:
   value: 2.0
@@ -302,7 +302,7 @@ sampling:
     value: 128
     reason: The side of a spot check's tile. Its 16,384 elements widen the limits by only 3%.
   product_slice:
-    value: 32
+    value: 64
     reason: The side of the tile of a quantized product that every step checks. It shows a 0.5% shrink in BF16.
   product_layers:
     value: 2
