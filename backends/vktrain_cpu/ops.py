@@ -60,9 +60,6 @@ class CpuOps(Ops):
         # As a view, v would keep the whole projection alive.
         return attend(_for_matmul(q), _for_matmul(k), _for_matmul(v).contiguous()).to(q.dtype)
 
-    def token_logprobs(self, logits: Tensor, targets: Tensor) -> Tensor:
-        return _TokenLogprobs.apply(logits.float(), targets.unsqueeze(-1)).squeeze(-1)
-
     def scaled_matmul(self, a: Tensor, a_scales: Tensor, b: Tensor, b_scales: Tensor, dtype: str) -> Tensor:
         if a.dtype == torch.int8 and multiplies_integers(self):
             return integer_matmul(a, a_scales, b, b_scales).to(DTYPES[dtype])
@@ -98,21 +95,6 @@ class _RmsNorm(torch.autograd.Function):
         terms = dy * normed
         along_x = (terms * weight).mean(-1, keepdim=True)
         return normed.mul_(-along_x).addcmul_(dy, weight).mul_(scale), terms.sum_to_size(weight.shape), None
-
-
-class _TokenLogprobs(torch.autograd.Function):
-    """Log-softmax and gather in one. Autograd would first spread each token's gradient into a row of zeros."""
-
-    @staticmethod
-    def forward(ctx: Any, logits: Tensor, targets: Tensor) -> Tensor:
-        logprobs = logits.log_softmax(-1)
-        ctx.save_for_backward(logprobs, targets)
-        return logprobs.gather(-1, targets)
-
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
-        logprobs, targets = ctx.saved_tensors
-        return logprobs.exp().mul_(-dy).scatter_add_(-1, targets, dy), None
 
 
 def _recomputed(function: Callable[..., Tensor], *arguments: Any) -> Tensor:

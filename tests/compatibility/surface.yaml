@@ -25,7 +25,7 @@ vktrain.backend.Ops: ['add_bias(x, bias)', 'attention(q, k, v, segments=None)', 
   'linear(x, weight)', 'linear_logprobs(x, weight, targets)', logits_per_chunk, 'quantize(x, numbers,
     scaling)', 'rms_norm(x, weight, eps)', 'rope(x, cos, sin)', 'scaled_matmul(a, a_scales, b, b_scales,
     dtype)', 'sliding_window_attention(q, k, v, segments, window)', 'swiglu(gate, up)', 'token_logprobs(logits,
-    targets)']
+    targets)', vocabulary_multiple]
 vktrain.backend.VktrainError: []
 vktrain_ascend: [AscendBackend, AscendOps]
 vktrain_cpu: [CpuBackend, CpuOps]

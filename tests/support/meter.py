@@ -14,8 +14,9 @@ _NO_ARITHMETIC = (torch.ops.aten._unsafe_view, torch.ops.aten.empty_like, torch.
 class Meter(TorchDispatchMode):
     """Keys are "host" and "device". Unlike a process's resident size, its peak is the same in every run."""
 
-    def __init__(self):
+    def __init__(self, counts_meta=False):
         super().__init__()
+        self._counts_meta = counts_meta
         #: By place and by the bytes of an element.
         self.flops = Counter()
         #: By place, of the other kernels: the elements of their largest tensor, and the bytes of all their tensors.
@@ -25,7 +26,7 @@ class Meter(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, arguments=(), keywords=None):
         result = op(*arguments, **keywords or {})
-        given, made = (_plain_tensors(group) for group in ((arguments, keywords), result))
+        given, made = (_plain_tensors(group, self._counts_meta) for group in ((arguments, keywords), result))
         if op.overloadpacket in flop_registry and given:
             count = flop_registry[op.overloadpacket](*arguments, **keywords or {}, out_val=result)
             self.flops[_place(given[0]), given[0].itemsize] += count
@@ -49,8 +50,9 @@ class Meter(TorchDispatchMode):
         self.peak[place] = max(self.peak[place], self.held[place])
 
 
-def _plain_tensors(group):
-    return [t for t in tree_leaves(group) if type(t) in (torch.Tensor, torch.nn.Parameter) and not t.is_meta]
+def _plain_tensors(group, with_meta):
+    plain = [t for t in tree_leaves(group) if type(t) in (torch.Tensor, torch.nn.Parameter)]
+    return [t for t in plain if with_meta or not t.is_meta]
 
 
 def _place(tensor):

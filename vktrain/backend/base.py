@@ -1,5 +1,6 @@
 """`Backend`: what vktrain needs to know about a kind of hardware."""
 
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -11,6 +12,8 @@ from torch import Tensor
 from vktrain.backend.formats import OpFormats
 from vktrain.backend.invariant import InvariantOps
 from vktrain.backend.ops import Ops
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -101,7 +104,23 @@ class Backend:
         return f"the {self.name} backend has no compiler"
 
     def compile(self, block: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        return torch.compile(block, dynamic=False)
+        """The function as one graph. If a plugin's kernel breaks the graph, it warns, and compiles the pieces."""
+        # Dynamo would cut each layer at DDP's buckets, though those fill between the layers anyway.
+        torch._dynamo.config.optimize_ddp = False
+        compiled, errors = torch.compile(block, dynamic=False, fullgraph=True), torch._dynamo.exc
+
+        def run(*arguments: Any) -> Tensor:
+            nonlocal compiled
+            try:
+                return compiled(*arguments)
+            except (errors.TorchDynamoException, errors.FailOnRecompileLimitHit) as error:
+                cause = str(error).strip().partition("\n")[0]
+            compiled = torch.compile(block, dynamic=False)
+            result = compiled(*arguments)
+            log.warning(f"a block is not compiled as one graph, and will be slower: {cause}")
+            return result
+
+        return run
 
     @contextmanager
     def full_precision(self) -> Iterator[None]:

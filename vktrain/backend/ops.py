@@ -3,15 +3,13 @@
 Shapes: B batch, T time, S key time, H query heads, K key-value heads, D head size, C width, V vocabulary.
 """
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.graph import get_gradient_edge
 from torch.utils.checkpoint import checkpoint
 
 from vktrain.backend.formats import DTYPES
+from vktrain.backend.head import head_logprobs, target_logprobs
 from vktrain.backend.quantization import Numbers, Scaling, cast_saturating, dequantize, scales_for, spread
 
 # A tile of n queries spans window + n - 1 keys, so a quarter of the window wastes a fifth of the work.
@@ -27,6 +25,8 @@ class Ops:
 
     #: The most logits that the head holds at once.
     logits_per_chunk = 1 << 24
+    #: The head gives `linear` a weight whose rows are padded with zeros to a multiple of this.
+    vocabulary_multiple = 1
 
     def embedding(self, ids: Tensor, weight: Tensor) -> Tensor:
         return F.embedding(ids, weight)
@@ -91,14 +91,11 @@ class Ops:
         return torch.cat([part.transpose(1, 2) for part in parts], dim=1).transpose(1, 2)
 
     def token_logprobs(self, logits: Tensor, targets: Tensor) -> Tensor:
-        return torch.log_softmax(logits.float(), dim=-1).gather(-1, targets.unsqueeze(-1)).squeeze(-1)
+        return target_logprobs(logits, targets)
 
     def linear_logprobs(self, x: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
         """The head: `token_logprobs(linear(x, weight), targets)`, a chunk of rows at a time."""
-        x_NC, targets_N = x.flatten(0, -2), targets.flatten()
-        if len(x_NC) > max(1, self.logits_per_chunk // len(weight)):
-            return _ChunkedHead.apply(self, x_NC, weight, targets_N).view(targets.shape)
-        return self.token_logprobs(self.linear(x_NC, weight), targets_N).view(targets.shape)
+        return head_logprobs(self, x, weight, targets)
 
     def quantize(self, x: Tensor, numbers: Numbers, scaling: Scaling) -> tuple[Tensor, Tensor]:
         """A matrix as 8-bit values and FP32 scales, whose product is nearest to it. It takes no gradient."""
@@ -128,42 +125,6 @@ class Ops:
 OP_NAMES = tuple(name for name, member in vars(Ops).items() if callable(member) and not name.startswith("_"))
 
 
-class _ChunkedHead(torch.autograd.Function):
-    """`linear_logprobs`, through the backend's own ops both forward and backward, so that the shadow sees each.
-
-    No temporary is larger than a chunk, and none outlives its chunk, so each can take the memory of the one before.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, ops: Ops, x_NC: Tensor, weight_VC: Tensor, targets_N: Tensor) -> Tensor:
-        ctx.save_for_backward(x_NC, weight_VC, targets_N)
-        ctx.ops, x_NC, weight_VC = ops, x_NC.detach(), weight_VC.detach()
-        logprobs_N = torch.empty_like(targets_N, dtype=torch.float32)
-        for rows in _chunks(ops, len(x_NC), len(weight_VC)):
-            logprobs_N[rows] = ops.token_logprobs(ops.linear(x_NC[rows], weight_VC), targets_N[rows])
-        return logprobs_N
-
-    @staticmethod
-    def backward(ctx: Any, gradient_N: Tensor) -> tuple[None, Tensor, Tensor, None]:
-        ops, (x_NC, weight_VC, targets_N) = ctx.ops, (saved.detach() for saved in ctx.saved_tensors)
-        dx_NC = torch.empty_like(x_NC)
-        # Summed in 16 bits, the weight's gradient would get worse with every chunk.
-        dweight_VC = torch.zeros_like(weight_VC, dtype=torch.promote_types(weight_VC.dtype, torch.float32))
-        for rows in _chunks(ops, len(x_NC), len(weight_VC)):
-            with torch.enable_grad():
-                x_RC = x_NC[rows].requires_grad_()
-                logits_RV = ops.linear(x_RC, weight_VC)
-                logprobs_R = ops.token_logprobs(logits_RV, targets_N[rows])
-            inputs = [get_gradient_edge(x_RC), get_gradient_edge(logits_RV)]
-            del logits_RV
-            dx_NC[rows], dlogits_RV = torch.autograd.grad(logprobs_R, inputs, gradient_N[rows])
-            # Autograd would make this chunk's whole term at once, which is as large as the weight.
-            for vocab_rows in _chunks(ops, *weight_VC.shape):
-                dweight_VC[vocab_rows] += ops.linear(dlogits_RV[:, vocab_rows].T, x_NC[rows].T)
-            del logprobs_R, inputs, dlogits_RV
-        return None, dx_NC, dweight_VC.to(weight_VC.dtype), None
-
-
 def _visible(q: Tensor, k: Tensor, segments: Tensor | None, window: int | None = None) -> Tensor:
     """Which keys each query sees: TS, or B1TS with `segments`."""
     queries, keys = q.shape[2], k.shape[2]
@@ -173,8 +134,3 @@ def _visible(q: Tensor, k: Tensor, segments: Tensor | None, window: int | None =
     if segments is not None:
         visible = visible & (segments[:, None, -queries:, None] == segments[:, None, None, :])
     return visible
-
-
-def _chunks(ops: Ops, height: int, width: int) -> list[slice]:
-    rows = max(1, ops.logits_per_chunk // width)
-    return [slice(start, start + rows) for start in range(0, height, rows)]

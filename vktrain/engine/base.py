@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from vktrain.backend import Backend
+from vktrain.backend.head import expected_gradient
 from vktrain.config.schema import Config
 from vktrain.data.layout import MicroBatch
 from vktrain.distributed.shard import TensorOrShard, full_tensor, is_sharded, local, shard_like
@@ -115,7 +116,12 @@ class Engine:
     def _backward(
         self, model: nn.Module, micro: MicroBatch, backward: Callable[[Tensor], object] = Tensor.backward
     ) -> Tensor:
-        loss = -(model(micro.ids_BT, micro.targets_BT) * micro.weights_BT).sum()
+        gradient_BT = micro.weights_BT * -self.optimizer.loss_scale
+        with expected_gradient(gradient_BT):
+            logprobs_BT = model(micro.ids_BT, micro.targets_BT)
+        # Autograd arrives at the same values, but the head knows them only as this tensor.
+        logprobs_BT.register_hook(lambda _: gradient_BT)
+        loss = -(logprobs_BT * micro.weights_BT).sum()
         backward(loss * self.optimizer.loss_scale)
         return loss.detach()
 

@@ -68,11 +68,12 @@ def estimate_memory(
     layers = [tokens * spec.saved_bytes(layer, size) + copies * layer.size for layer in spec.layers]
     logits = tokens * model.vocab_size
     in_chunks = logits > logits_per_chunk and not config.exact
-    head = tokens * spec.saved_bytes(spec.head, size) + (0 if in_chunks else _FP32 * logits) + cast * spec.head.size
+    logit = _FP32 if config.exact else size
+    head = tokens * spec.saved_bytes(spec.head, size) + (0 if in_chunks else logit * logits) + cast * spec.head.size
     kept = len(layers) * tokens * _FP32 * model.width if config.activation_checkpointing else sum(layers)
 
-    # A chunk's logits, their softmax and its gradient; and the weight's gradient.
-    through_head = _FP32 * (3 * logits_per_chunk + spec.head.size if in_chunks else 2 * logits)
+    # A chunk's logits, their gradient, and as much again for what is upcast; and the weight's gradient.
+    through_head = 3 * size * logits_per_chunk + _FP32 * spec.head.size if in_chunks else 2 * logit * logits
     # Going back through a layer takes about half of what the layer keeps, besides computing that again.
     backward = max(through_head, max(layers) // 2 + (max(layers) if config.activation_checkpointing else 0))
     # The update takes the place of the activations.

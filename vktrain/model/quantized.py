@@ -19,11 +19,11 @@ import torch
 from torch import Tensor
 
 from vktrain.backend.formats import DTYPE_NAMES
+from vktrain.backend.head import Compiler
 from vktrain.backend.ops import Ops
 from vktrain.backend.quantization import Numbers, Recipe, Scaling
 
 Result = Literal["out", "dx", "dweight"]
-Compiler = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 #: For each product, the tensors that are its operands.
 OPERANDS: dict[Result, tuple[str, str]] = {"out": ("x", "weight"), "dx": ("dy", "weight"), "dweight": ("dy", "x")}

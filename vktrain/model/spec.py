@@ -14,6 +14,7 @@ from typing import Any, Literal, TypeVar
 import torch
 from torch import Tensor
 
+from vktrain.backend.head import Compiler, with_compiled_softmax
 from vktrain.backend.ops import OP_NAMES, Ops
 from vktrain.config.schema import ModelConfig
 
@@ -23,6 +24,8 @@ Weights = Mapping[str, Tensor]
 #: Called with a `ComputeContext`, the block's weights, and its arguments by position.
 BlockFunction = Callable[..., Tensor]
 Role = Literal["embedding", "layer", "head"]
+# Over fewer words, the softmax is too little of a step to repay compiling it.
+_COMPILED_VOCABULARY = 1024
 
 
 @dataclass(frozen=True)
@@ -192,6 +195,12 @@ class ModelSpec(ABC):
     @abstractmethod
     def to_hf_config(self, max_length: int) -> dict[str, Any]:
         """The content of `config.json`."""
+
+    def compiled(self, block: BlockSpec, compiler: Compiler) -> BlockFunction:
+        """What a compiled run trains the block with. A compiled embedding's gradient would not repeat."""
+        if block.role == "head" and self.config.vocab_size >= _COMPILED_VOCABULARY:
+            return with_compiled_softmax(block.function, compiler)
+        return compiler(block.function) if block.role == "layer" else block.function
 
     @cached_property
     def parameters(self) -> dict[str, WeightSpec]:

@@ -7,6 +7,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from vktrain.backend.head import expected_gradient
+
 Tensors = dict[str, Tensor]
 Function = Callable[[Tensors], Mapping[str, Tensor]]
 
@@ -81,7 +83,9 @@ def replay(
         if leaf.grad is not None:
             parts[name], leaf.grad = call.part(name, leaf.grad.to_dense()) + parts.get(name, 0), None
 
-    with torch.enable_grad():
+    upstream = {name: place(gradient) for name, gradient in call.output_gradients.items()}
+    # As in training, so that a head takes the same path.
+    with torch.enable_grad(), expected_gradient(upstream.get("out")):
         outputs = dict(function(inputs))
     for name in call.sampled:
         inputs[name].register_post_accumulate_grad_hook(partial(keep_part, name))
@@ -89,7 +93,7 @@ def replay(
     if fed:
         # Reentrant checkpoints refuse `torch.autograd.grad`. Edges, unlike tensors, leave torch's modes on.
         edges = [torch.autograd.graph.get_gradient_edge(outputs[name]) for name in fed]
-        torch.autograd.backward(edges, [place(call.output_gradients[name]) for name in fed])
+        torch.autograd.backward(edges, [upstream[name] for name in fed])
     gradients = {}
     for name in call.differentiable if call.output_gradients else ():
         found = parts.get(name, inputs[name].grad)

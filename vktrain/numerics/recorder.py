@@ -144,7 +144,8 @@ class RecordingOps(Ops):
         with suppress(Exception):
             ops = copy.deepcopy(ops)
         self._ops = ops
-        vars(self).update(logits_per_chunk=ops.logits_per_chunk, _masked_attention=ops._masked_attention)
+        for name in ("logits_per_chunk", "vocabulary_multiple", "_masked_attention"):
+            setattr(self, name, getattr(ops, name))
         for op, spec in OPS.items():
             kernel = getattr(ops, op)
             if spec.parts and getattr(kernel, "__func__", None) is getattr(Ops, op):

@@ -244,14 +244,14 @@ def _order(plan: Plan, corpus: Corpus) -> DataOrder:
 
 def _decoder(plan: Plan, injection: Injection | None, world: World, shard: Callable[[Block], None]) -> Decoder:
     config, backend = plan.config, plan.backend
-    # One compiled function serves every layer of a kind. A compiled embedding's gradient would not repeat.
+    # One compiled function serves every layer of a kind.
     compile_once = cache(backend.compile)
 
     def prepare(block: Block) -> None:
         is_layer = block.spec.role == "layer"
         block.activation_checkpointing = is_layer and config.activation_checkpointing
-        if is_layer and config.compile:
-            block.training_function = compile_once(block.spec.function)
+        if config.compile:
+            block.training_function = model_spec(config.model).compiled(block.spec, compile_once)
         if config.recipe:
             block.quantize(RECIPES[config.recipe], compile_once if config.compile else None)
         if injection:

@@ -65,8 +65,8 @@ class Candidate:
         for name, spec in self.spec.blocks.items():
             weights = {key: nn.Parameter(nothing.expand(weight.shape)) for key, weight in spec.weights.items()}
             self.blocks[name] = block = Block(spec, ctx, weights)
-            if compiled and spec.role == "layer":
-                block.training_function = compile_once(spec.function)
+            if compiled:
+                block.training_function = self.spec.compiled(spec, compile_once)
             if recipe:
                 block.quantize(RECIPES[recipe], compile_once if compiled else None)
             if inject:

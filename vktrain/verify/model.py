@@ -141,7 +141,7 @@ def check_model_accuracy(
         for op_site, op_call in ran.quantized_calls:
             op, replayed = str(op_site.op), candidate.replay_trusted(op_site, op_call.to(HOST))
             matrix.enter_call(RowKey(op, TRAINING), implementation(candidate.ops_in(block), op), replayed)
-        compiled = candidate.compiled and candidate.spec.blocks[block].role == "layer"
+        compiled = candidate.compiled and candidate.blocks[block].is_compiled
         site = replace(candidate.site(block), compiled=compiled)
         matrix.enter_call(RowKey(MODEL, COMPILED if compiled else BLOCKS), name, candidate.replay_trusted(site, call))
         _check_ops(matrix, candidate, block, call, displaced=False)

@@ -90,7 +90,7 @@ class RealSizeCheck:
             name = implementation(side.ops_in(block.name), str(site.op))
             self._enter(RowKey(str(site.op), REAL_SIZE), name, site, op_call.to(self._device))
             judged.append(_describe(site, op_call))
-        site = replace(side.site(block.name), compiled=side.compiled and block.role == "layer")
+        site = replace(side.site(block.name), compiled=side.compiled and side.blocks[block.name].is_compiled)
         self._enter(RowKey(MODEL, REAL_SIZE), side.implementation, site, ran.call)
         return judged + (self._check_ops(side, block, ran.call, is_displaced) if is_quantized else [])
 

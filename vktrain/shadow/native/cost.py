@@ -66,7 +66,7 @@ def replay_cost(config: Config, layout: BatchLayout, logits_per_chunk: int, spar
     forward = (layers + attention * (1 + 1 / pieces) + head) / 3
     others = attention * (1 + 1 / pieces) * (4 / 3 if pieces > 1 else 1) + head * (4 / 3 if logits > 2 * _PIECE else 1)
     is_chunked, rows = logits > logits_per_chunk, rows_per_chunk(config.seq_len, layout.rows)
-    linears = layers + head * (min(1, sampling.alike_calls * logits_per_chunk / logits) * 4 / 3 if is_chunked else 1)
+    linears = layers + head * (min(1, sampling.alike_calls * logits_per_chunk / logits) if is_chunked else 1)
     is_paged = config.engine.shards_weights or not is_small(spec, rows, config.seq_len)
     # The second look has the whole wiring, and of the ops and blocks only the start of one sequence.
     looks = 1 + least_spot_tokens(spec, spec.blocks, config.seq_len) / tokens
@@ -108,7 +108,7 @@ def replay_cost(config: Config, layout: BatchLayout, logits_per_chunk: int, spar
             rerun + 8 * _FP32 * piece, of_update, paged_bytes(spec, layout.rows, rows, config.seq_len, piece)
         ),
         reference_flops=looks * calls + 2 * wiring + iterations,
-        rerun_flops=looks * (layers + attention + head * (4 / 3 if is_chunked else 1)),
+        rerun_flops=looks * (layers + attention + head),
         elementwise_bytes=_FP32 * elementwise,
         sampled_elements=sampled,
         # The sum and what it lost; the consumed gradient, twice; and the weight and two moments, before and after.
