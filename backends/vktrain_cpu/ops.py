@@ -13,6 +13,7 @@ from vktrain.backend import DTYPES, Ops, integer_matmul
 from vktrain_cpu import host
 from vktrain_cpu.allocator import merge_free_blocks
 from vktrain_cpu.attention import TiledAttention
+from vktrain_cpu.documents import document_attention
 
 _NATIVE = host.native_dtypes()
 # Shorter sequences have too little to skip. Longer ones would hold too many probabilities.
@@ -51,6 +52,8 @@ class CpuOps(Ops):
         return (x32 * cos).addcmul_(x32.roll(half, dims=-1), signed_sin).to(x.dtype)
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, segments: Tensor | None = None) -> Tensor:
+        if segments is not None and q.is_cpu and q.shape[2] == k.shape[2] >= _TILED_MIN_LENGTH:
+            return document_attention(q.float(), k.float(), v.float(), segments).to(q.dtype)
         if segments is not None or not _TILED_MIN_LENGTH <= q.shape[2] == k.shape[2] <= _TILED_MAX_LENGTH:
             # The 16-bit backward of the fused CPU kernel is several times slower than the FP32 one.
             return super().attention(q.float(), k.float(), v.float(), segments).to(q.dtype)

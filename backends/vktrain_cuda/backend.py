@@ -2,22 +2,26 @@
 
 import importlib.util
 import os
+import re
 import shutil
+import sysconfig
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from vktrain.backend import DTYPES, FP32, Accumulator, Backend, ChipSpec, Memory, OpFormats, Ops, VktrainError
-from vktrain_cuda import quantized
+from vktrain.backend import FP32, Accumulator, Backend, ChipSpec, Memory, OpFormats, Ops, VktrainError
+from vktrain_cuda.ops import FLEX_MIN_LENGTH, AttentionKernel, CudaOps, kernel_that_runs, logits_per_chunk
 
 # NVIDIA's dense 16-bit peaks in TFLOP/s. The first name that the device's contains wins; None marks
 # variants with no figure from NVIDIA.
 _PEAK_TFLOPS = {
+    "GB300": 2500,
     "GB200": 2500,
+    "B300": 2250,
     "B200": 2250,
     "H200 NVL": None,
     "H200": 989,
@@ -30,31 +34,24 @@ _PEAK_TFLOPS = {
 # The compute capability from which tensor cores have each recipe's format.
 _RECIPES_FROM = {"int8": (8, 0), "fp8": (8, 9), "fp8_rowwise": (8, 9), "mxfp8": (10, 0)}
 _BLACKWELL = (10, 0)
+_NEEDS = {
+    "cudnn": "It needs 16 bits, a head size that this cuDNN has, and deterministic=false.",
+    "flash": "It needs 16 bits, heads of at most 256, and no masks.",
+    "efficient": "It needs a head size that is a multiple of 8.",
+    "flex": f"It needs 16 bits, {FLEX_MIN_LENGTH} tokens or more, heads of 16 to 256, and a compiler.",
+    "math": "",
+}
 
 
-class CudaOps(Ops):
-    # A GPU's matmuls need about a thousand rows to reach their rate.
-    logits_per_chunk = 1 << 27
-    _is_blackwell = False
-
-    def attention(self, q: Tensor, k: Tensor, v: Tensor, segments: Tensor | None = None) -> Tensor:
-        # Flash attention takes grouped heads, but only in 16 bits and with no mask. The memory-efficient
-        # kernel, which takes the rest, needs a key for every query head.
-        if q.dtype == torch.float32 or segments is not None or q.shape[2] != k.shape[2]:
-            group = q.shape[1] // k.shape[1]
-            k, v = (t.unsqueeze(2).expand(-1, -1, group, -1, -1).flatten(1, 2) for t in (k, v))
-        if q.shape[2] == k.shape[2]:
-            return super().attention(q, k, v, segments)
-        # cuDNN plans each shape anew, and in decoding every token has a new one.
-        with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
-            return super().attention(q, k, v, segments)
-
-    def scaled_matmul(self, a: Tensor, a_scales: Tensor, b: Tensor, b_scales: Tensor, dtype: str) -> Tensor:
-        return quantized.scaled_matmul(a, a_scales, b, b_scales, DTYPES[dtype], self._is_blackwell)
+@dataclass(frozen=True)
+class CudaOptions:
+    #: The kernel of training's attention. `auto` is torch's choice, or FlexAttention for documents.
+    attention: AttentionKernel = "auto"
 
 
 class CudaBackend(Backend):
     name = "cuda"
+    options: Any = CudaOptions()
     process_group = "nccl"
     priority = 10
     fused_optimizer = True
@@ -72,6 +69,13 @@ class CudaBackend(Backend):
         ranks, gpus = int(os.environ.get("LOCAL_WORLD_SIZE", "1")), torch.cuda.device_count()
         if ranks > gpus:
             return f"{ranks} ranks on this node need a GPU each, and there are {gpus}."
+        (major, minor), built_for = _capability(), torch.cuda.get_arch_list()
+        if built_for and not any(_runs_on(target, major, minor) for target in built_for):
+            return (
+                f"torch {torch.__version__} has no kernels for the {torch.cuda.get_device_name()}, which is "
+                f"sm_{major}{minor}. It was built for {', '.join(built_for)}. Install a build for this GPU"
+                + (": Blackwell needs CUDA 12.8 or later." if (major, minor) >= _BLACKWELL else ".")
+            )
         return None
 
     def start(self, local_rank: int, deterministic: bool) -> None:
@@ -88,8 +92,25 @@ class CudaBackend(Backend):
 
     def ops(self) -> Ops:
         ops = CudaOps()
-        ops._is_blackwell = torch.cuda.is_available() and _capability() >= _BLACKWELL
+        # A subclass may have other options.
+        ops._kernel, ops._can_compile = getattr(self.options, "attention", "auto"), not self.why_no_compiler()
+        if memory_bytes := _memory_bytes():
+            ops._is_blackwell, ops.logits_per_chunk = _capability() >= _BLACKWELL, logits_per_chunk(memory_bytes)
         return ops
+
+    def attention_kernel(self, q: Tensor, k: Tensor, segments: Tensor | None) -> str | None:
+        ops, wanted = self.ops(), getattr(self.options, "attention", "auto")
+        if not isinstance(ops, CudaOps) or type(ops).attention is not CudaOps.attention:
+            return None
+        kernel = kernel_that_runs(ops, q, k, segments)
+        if wanted not in ("auto", kernel):
+            call = f"{q.shape[2]} tokens in {str(q.dtype).removeprefix('torch.')}, with heads of {q.shape[3]}"
+            call += " and document masks" * (segments is not None)
+            raise VktrainError(
+                f"attention={wanted} cannot compute {call} on this GPU. {_NEEDS[wanted]}\n"
+                f"Choose another, such as backend=cuda:attention={kernel}."
+            )
+        return kernel
 
     def precisions(self) -> tuple[str, ...]:
         # Asking for the capability, unlike is_bf16_supported, leaves out emulated BF16.
@@ -118,6 +139,8 @@ class CudaBackend(Backend):
             return "triton is not installed"
         if not any(shutil.which(compiler) for compiler in (os.environ.get("CC", "gcc"), "clang")):
             return "triton needs a C compiler, and none is installed"
+        if not Path(sysconfig.get_path("include"), "Python.h").exists():
+            return "triton needs Python.h, and Python's development headers are not installed"
         return None
 
     def stage(self, tensor: Tensor) -> Tensor:
@@ -161,3 +184,19 @@ class CudaBackend(Backend):
 
 def _capability() -> tuple[int, int]:
     return torch.cuda.get_device_capability()
+
+
+def _memory_bytes() -> int | None:
+    """The GPU's memory, or None on a machine that only plans for one."""
+    return torch.cuda.get_device_properties(None).total_memory if torch.cuda.is_available() else None
+
+
+def _runs_on(target: str, major: int, minor: int) -> bool:
+    """Whether code for a target such as sm_90a or compute_120 runs on a GPU of this compute capability."""
+    if not (parts := re.fullmatch(r"(sm|compute)_(\d+)(\d)([a-z]?)", target)):
+        return True
+    kind, built, suffix = parts[1], (int(parts[2]), int(parts[3])), parts[4]
+    if suffix == "a":
+        return built == (major, minor)
+    # Machine code runs within its generation. The driver compiles PTX for any later one.
+    return built <= (major, minor) and (built[0] == major or (kind == "compute" and not suffix))

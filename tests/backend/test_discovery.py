@@ -111,7 +111,14 @@ def test_the_listing_says_what_is_usable_and_what_has_run_on_hardware(tmp_path):
 
 @pytest.mark.parametrize(
     ("chip", "peak"),
-    [("NVIDIA GB200", 2500e12), ("NVIDIA H100 PCIe", 756e12), ("NVIDIA H20", None), ("RTX A1000", None)],
+    [
+        ("NVIDIA GB300", 2500e12),
+        ("NVIDIA B300 SXM6 AC", 2250e12),
+        ("NVIDIA GB200", 2500e12),
+        ("NVIDIA H100 PCIe", 756e12),
+        ("NVIDIA H20", None),
+        ("RTX A1000", None),
+    ],
 )
 def test_a_gpu_gets_its_own_peak_or_none(chip, peak, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: chip)

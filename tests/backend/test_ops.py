@@ -2,6 +2,7 @@ import pytest
 import torch
 
 import vktrain_cpu.ops
+from tests.support.meter import Meter
 from vktrain.backend import Ops
 from vktrain.numerics.ops import ReferenceOps
 from vktrain_cpu import CpuOps
@@ -33,6 +34,18 @@ def test_attention_is_causal_grouped_and_aligned_bottom_right(ops, queries, keys
     segments = torch.tensor([[-1, -1, 0, 0, 0, 0, 1, 1, 1], [0, 0, 0, 1, 1, 1, 1, -1, -1]]) if packed else None
     expected = attention_one_query_at_a_time(q.double(), k.double(), v.double(), segments)
     torch.testing.assert_close(ops().attention(q, k, v, segments), expected.float())
+
+
+def test_documents_on_the_cpu_have_the_gradients_of_fp64_and_no_mask():
+    torch.manual_seed(0)
+    *operands, upstream = (torch.randn(2, 300, heads, 4).transpose(1, 2).requires_grad_() for heads in (4, 2, 2, 4))
+    segments = torch.tensor([[-1] * 7 + [0] + [1] * 200 + [2] * 90 + [-1] * 2, [0] * 300])
+    with Meter() as meter:
+        got = CpuOps().attention(*operands, segments)
+        ours = got, *torch.autograd.grad(got, operands, upstream)
+    assert meter.peak["host"] < 2 * 300 * 300
+    exact = ReferenceOps().attention(*(t.double() for t in operands), segments).float()
+    torch.testing.assert_close(ours, (exact, *torch.autograd.grad(exact, operands, upstream)))
 
 
 @pytest.mark.parametrize("ops", ALL_OPS)

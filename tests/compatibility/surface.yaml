@@ -9,7 +9,7 @@ vktrain.ShadowCallback: ["ShadowCallback(every=100, reference=None, out=None, bu
 vktrain.backend: [BF16, DTYPES, FP16, FP32, Accumulator, Backend, ChipSpec, InvariantOps, Memory, NumberFormat,
   OpFormats, Ops, VktrainError, integer_matmul]
 vktrain.backend.Accumulator: ['Accumulator(mantissa_bits, terms=None)', mantissa_bits, terms]
-vktrain.backend.Backend: [chips, compile(block), compile_pays_from_flops, counters(), deterministic_by_default,
+vktrain.backend.Backend: ['attention_kernel(q, k, segments)', chips, compile(block), compile_pays_from_flops, counters(), deterministic_by_default,
   device, download(tensor), 'formats(op, dtype)', full_precision(), fused_optimizer, invariant_ops(),
   memory(), name, ops(), options, peak_flops(precision), precisions(), priority, process_group, provenance(),
   quantized_kernel(recipe), spares_memory, stage(tensor), 'start(local_rank, deterministic)', synchronize(),
@@ -55,7 +55,7 @@ vktrain data audit: ['TRAIN EVAL [KEY=VALUE]...', --json]
 vktrain data tokenizer: ['SOURCE... [KEY=VALUE]...', --out, --vocab-size, --json]
 options of backend=ascend: []
 options of backend=cpu: []
-options of backend=cuda: []
+options of backend=cuda: [attention=auto|cudnn|flash|efficient|flex|math]
 options of backend=emulated: [format, rounding=nearest|away|truncate, flush_to_zero=auto|true|false, accumulator,
   chip=a100|h100|b200]
 options of backend=rebellions: []
@@ -73,7 +73,7 @@ names for fault=: [backward_shrink, backward_clip, gradient_underflow, truncatin
   muon_by_shard, scaled_matmul_shrink, fp8_gradient_format, stale_quantized_weight, scales_wrong_axis,
   truncating_cast, narrow_scaled_accumulator]
 recipes: [llama_1b, quickstart, qwen3_8b, twin_tinystories, verify_qwen3_8b, vkore_325m, vkore_46m]
-presets of the launchers: [ascend910bx8, b200x8, cpu, rebellionsx32]
+presets of the launchers: [ascend910bx8, b200x8, cpu, h100x8, rebellionsx32]
 environment variables: [VKTRAIN_CACHE, VKTRAIN_TRACEBACK]
 train --dry-run --json: [config, parameters, tokens, epochs, ranks, memory_per_rank_bytes, eager_because,
   notes, chip, fits, memory_by_shadow_mode, checkpoint_bytes, replay, seconds, advice]
@@ -198,7 +198,7 @@ replay --json, under observations.figures: [standing=measured|broken|unjudged, e
   control_error, peak, control_peak, slope, control_slope, slope_noise, norm]
 rows of bench --json: [backend, precision, engine, compiled, world_size, tokens_per_s, tokens_per_s_min,
   tokens_per_s_max, mfu, matmul_share, peak_memory_bytes, compile_s, step_s, verdict=pass|fail|inconclusive|unchecked,
-  reason, trace]
+  reason, trace, mfu_torchtitan, peak_flops, peak_precision, attention]
 data prepare --json: [out, documents, tokens, skipped, sha256]
 data audit --json: [seen_fraction, seen_windows, windows, window_tokens, covered_fraction]
 data tokenizer --json: [out, vocab_size, sha256]

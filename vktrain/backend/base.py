@@ -95,6 +95,13 @@ class Backend:
         """
         return None
 
+    def attention_kernel(self, q: Tensor, k: Tensor, segments: Tensor | None) -> str | None:
+        """The kernel that computes `attention` on operands like these, for the provenance, if there is a choice.
+
+        A backend that was asked for a kernel which cannot do so raises a `VktrainError`.
+        """
+        return None
+
     def formats(self, op: str, dtype: torch.dtype) -> OpFormats | None:
         """The formats of `op` on tensors of `dtype`, or None if it rounds only to that dtype."""
         return None

@@ -9,6 +9,7 @@ import torch
 from vktrain.backend import Backend, Ops
 from vktrain.backend.discovery import choose_precision, load_backend
 from vktrain.backend.formats import DTYPES
+from vktrain.backend.provenance import provenance
 from vktrain.backend.quantization import RECIPES
 from vktrain.config.schema import Config, ModelConfig, Precision
 from vktrain.data.corpus import Corpus, choose_tokenizer, load_corpus
@@ -23,7 +24,7 @@ from vktrain.engine.observer import Observer
 from vktrain.errors import VktrainError
 from vktrain.faults.injection import Injection
 from vktrain.io.snapshots import Pins
-from vktrain.model.decoder import Block, Decoder
+from vktrain.model.decoder import Block, Decoder, token_inputs
 from vktrain.model.families import model_spec
 from vktrain.model.lazy_weights import LazyWeights
 from vktrain.model.spec import ComputeContext
@@ -86,6 +87,22 @@ class Plan:
     def precision(self) -> Precision:
         """That of all that is not quantized."""
         return self.config.float_precision
+
+    def attention_kernel(self) -> str | None:
+        """The kernel of training's attention, if the backend names one. The backend must have been started."""
+        config, model, device = self.config, self.config.model, self.backend.device
+        if config.exact or type(self.backend).attention_kernel is Backend.attention_kernel:
+            return None
+        q_BHTD, k_BKTD = (
+            torch.zeros(1, heads, config.seq_len, model.head_dim, dtype=DTYPES[self.precision], device=device)
+            for heads in (model.heads, model.kv_heads)
+        )
+        ids_BT = torch.zeros(1, config.seq_len, dtype=torch.long, device=device)
+        return self.backend.attention_kernel(q_BHTD, k_BKTD, token_inputs(model, ids_BT).get("segments"))
+
+    def provenance(self) -> dict[str, str]:
+        kernel = self.attention_kernel()
+        return provenance(self.backend) | ({"attention": kernel} if kernel else {})
 
     def describe_recipe(self) -> str:
         """A sentence on what computes the quantized products."""
@@ -167,6 +184,7 @@ def build_components(plan: Plan, world: World) -> Components:
         backend.spares_memory = config.activation_checkpointing or config.engine.name not in ("ddp", "accelerate")
         backend.start(world.local_rank, bool(config.deterministic))
         # Preparing the corpus may take hours.
+        plan.attention_kernel()
         require_room_for_batches(config, layout)
         if memory := backend.memory():
             require_room(config, world.size, plan.ops().logits_per_chunk, memory.free_bytes)

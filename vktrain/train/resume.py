@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from vktrain.backend import Backend
-from vktrain.backend.provenance import provenance
 from vktrain.config.parse import parse_as
 from vktrain.config.schema import Config
 from vktrain.data.limits import with_token_limits
@@ -248,7 +247,7 @@ def _start(plan: Plan, step: int, world: World) -> Start:
     if changed:
         since = "since the last launch" if plan.stored else "from the parent"
         log.info("changed %s: %s", since, ", ".join(f"{key}={now}" for key, now in changed.items()))
-    return Start(step, world.size, changed, provenance(plan.backend), plan.config.engine.name)
+    return Start(step, world.size, changed, plan.provenance(), plan.config.engine.name)
 
 
 def _initial_weights_sha256(components: Components) -> str:

@@ -63,6 +63,7 @@ def verify_backend(config: Config, world: World, require_invariance: bool = Fals
             raise VktrainError(f"invariance cannot hold, because precision={config.recipe} shares scales among tokens.")
         plan = plan_verification(config, world.size)
         plan.backend.start(world.local_rank, bool(plan.config.deterministic))
+        plan.attention_kernel()
         machine, small = Machine(plan), whole_model_shape(plan.config)
         with idle_cores(plan.backend):
             whole = Trial(_WHOLE, small, machine.why_not(small_cells_cost(plan, small), share_of_timeout=1))
@@ -176,7 +177,7 @@ class Verification:
             notes=tuple(remarks),
             weights=weights,
             contract_sha256=load_contract().sha256,
-            provenance=provenance(backend) | {f"counters.{name}": str(count) for name, count in counters.items()},
+            provenance=self._plan.provenance() | {f"counters.{name}": str(count) for name, count in counters.items()},
             config=config,
             out=str(self._out),
             trials=trials,
