@@ -20,11 +20,21 @@ def test_a_row_has_mfu_from_a_given_peak_its_phases_and_a_trace(tmp_path):
     # Two layers of qkv, out, gate_up and down; the head; and attention over 33 / 2 keys on average.
     flops_per_token = 6 * (2 * 64 * (128 + 64 + 256 + 128) + 64 * 256 + 2 * 64 * 33)
     assert row.mfu == pytest.approx(row.tokens_per_s * flops_per_token / 1e12)
+    # torchtitan: 6 for each parameter of a tied model, and 12 x layers x width x context.
+    assert row.mfu_torchtitan == pytest.approx(row.tokens_per_s * (6 * 90_432 + 12 * 2 * 64 * 32) / 1e12)
     assert list(row.step_s) == ["data", "forward", "backward", "reduce", "update"]
     assert min(row.step_s.values()) > 0
     (trace,) = tmp_path.iterdir()
     assert "aten::mm" in {event.get("name") for event in json.loads(trace.read_text())["traceEvents"]}
     assert (row.verdict, row.trace) == ("pass", str(trace))
+
+
+def test_an_8_bit_row_says_which_peak_its_mfu_is_against(monkeypatch):
+    monkeypatch.setattr(CpuBackend, "peak_flops", lambda _, precision: {"bf16": 989e12, "fp8": 1979e12}[precision])
+    monkeypatch.setattr("vktrain.bench.speed.matmul_rate", lambda *_: 1.0)
+    settings = ["precision=fp8", "base_precision=bf16", "model.layers=1", "--rounds=1", "--steps-per-round=1"]
+    printed = CliRunner().invoke(app, ["bench", *SMALL, *settings]).stdout
+    assert "MFU is against the bf16 peak of 989 TFLOP/s, not against that of fp8" in printed
 
 
 def test_a_fast_backend_that_is_wrong_fails_beside_its_speed():

@@ -1,12 +1,14 @@
 """One row of `vktrain bench`: the speed of real training steps, where their time goes, and whether they were right."""
 
+import math
 import statistics
 import tempfile
 import time
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,13 +20,13 @@ from vktrain.distributed.world import World
 from vktrain.engine.clock import Clock
 from vktrain.engine.observer import Observer, Step
 from vktrain.model.families import model_spec
-from vktrain.model.spec import split_parameter_name
+from vktrain.model.spec import ModelSpec, split_parameter_name
 from vktrain.numerics.contract import load_contract
 from vktrain.optim.protocol import Update
 from vktrain.record.directory import RunDirectory
 from vktrain.record.schema import ShadowSummary, Verdict
 from vktrain.shadow.native.observer import ShadowObserver
-from vktrain.train.build import build_components, make_plan
+from vktrain.train.build import Plan, build_components, make_plan
 from vktrain.train.loop import train
 from vktrain.train.observers.metrics import MetricsReader
 
@@ -64,19 +66,30 @@ class Bench:
         self.plan.backend.synchronize()
         return steps * self.plan.config.tokens_per_step / max(self._world.gather(time.perf_counter() - began))
 
-    def check(self) -> ShadowSummary:
-        """The shadow's verdict on the next two steps, or on more if that is inconclusive. It keeps no records."""
+    @contextmanager
+    def shadow(self) -> Iterator[ShadowObserver]:
+        """A shadow with the default schedule, to give to `time`. It keeps no records."""
         config = self.plan.config
         shadow = ShadowConfig("step", device=config.shadow.device, paged=config.shadow.paged)
         context = replace(self.components.shadow_context, config=replace(config, shadow=shadow))
         with tempfile.TemporaryDirectory() as scratch:
-            observer = ShadowObserver(context, RunDirectory(Path(scratch)), self._metrics.step)
-            for _ in range(load_contract().sampling.bench_steps):
-                self.time(1, [observer])
-                summary = observer.summary()
-                if summary.verdict == "fail" or (summary.verdict == "pass" and summary.checks > 1):
-                    break
-        return summary
+            yield ShadowObserver(context, RunDirectory(Path(scratch)), self._metrics.step)
+
+    def until_verdict(self, shadow: ShadowObserver) -> int:
+        """Trains two steps under the shadow, or more if that is inconclusive, and returns how many."""
+        before = self._metrics.step
+        for _ in range(load_contract().sampling.bench_steps):
+            self.time(1, [shadow])
+            summary = shadow.summary()
+            if summary.verdict == "fail" or (summary.verdict == "pass" and summary.checks > 1):
+                break
+        return self._metrics.step - before
+
+    def check(self) -> ShadowSummary:
+        """The shadow's verdict on the next steps."""
+        with self.shadow() as shadow:
+            self.until_verdict(shadow)
+            return shadow.summary()
 
 
 @dataclass(frozen=True)
@@ -103,6 +116,11 @@ class Speed:
     tokens_per_s_min: float
     tokens_per_s_max: float
     mfu: float | None
+    mfu_torchtitan: float | None
+    #: The one chip's peak that both are shares of, and its precision, which is None for a peak that the user gave.
+    peak_flops: float | None
+    peak_precision: str | None
+    attention: str | None
     #: The model's FLOP/s over that of one large matmul on the same devices.
     matmul_share: float
     peak_memory_bytes: int | None
@@ -121,7 +139,6 @@ def measure_speed(config: Config, world: World, method: Method) -> Speed:
     memory = plan.backend.memory()
     rate = statistics.median(rates)
     flops = rate * model_spec(plan.config.model).flops_per_token(config.seq_len)
-    peak_flops = method.peak_flops or plan.backend.peak_flops(plan.precision)
     step_s = seconds_by_phase(bench, steps)
     trace = _trace(bench, steps, method.traces, world) if method.traces else None
     shadow = bench.check()
@@ -134,7 +151,8 @@ def measure_speed(config: Config, world: World, method: Method) -> Speed:
         tokens_per_s=rate,
         tokens_per_s_min=min(rates),
         tokens_per_s_max=max(rates),
-        mfu=peak_flops and flops / (peak_flops * world.size),
+        **utilization(plan, rate / world.size, method.peak_flops),
+        attention=plan.attention_kernel(),
         matmul_share=flops / sum(world.gather(matmul_rate(plan.backend, DTYPES[plan.precision]))),
         peak_memory_bytes=max(world.gather(memory.peak_bytes)) if memory else None,
         compile_s=bench.compile_s,
@@ -143,6 +161,25 @@ def measure_speed(config: Config, world: World, method: Method) -> Speed:
         reason=shadow.reason,
         trace=trace,
     )
+
+
+def utilization(plan: Plan, tokens_per_s: float, given_peak: float | None = None) -> dict[str, Any]:
+    """One chip's MFU by both formulas, and its peak. For an 8-bit recipe that is the peak of the rest of the model."""
+    spec, seq_len = model_spec(plan.config.model), plan.config.seq_len
+    peak = given_peak or plan.backend.peak_flops(plan.precision)
+    return {
+        "mfu": peak and tokens_per_s * spec.flops_per_token(seq_len) / peak,
+        "mfu_torchtitan": peak and tokens_per_s * torchtitan_flops_per_token(spec, seq_len) / peak,
+        "peak_flops": peak,
+        "peak_precision": plan.precision if peak and not given_peak else None,
+    }
+
+
+def torchtitan_flops_per_token(spec: ModelSpec, seq_len: int) -> float:
+    """The FLOPs as torchtitan counts them: with the keys that a query cannot see, and with the norms' weights."""
+    config, vectors = spec.config, (shape for shape in spec.parameter_shapes.values() if len(shape) == 1)
+    for_each_key = 12 * config.layers * config.heads * config.head_dim
+    return spec.flops_per_token(1) + for_each_key * (seq_len - 1) + 6 * sum(map(math.prod, vectors))
 
 
 @torch.no_grad()

@@ -116,12 +116,20 @@ def _outcome(rows: list[dict[str, Any]], failed: dict[str, str]) -> Outcome:
         name = f"{row['backend']}, {row['precision']}, {row['engine']} x {row['world_size']}"
         total = sum(row["step_s"].values())
         lines.append(f"{name}: " + ", ".join(f"{phase} {s / total:.0%}" for phase, s in row["step_s"].items()))
+        lines += [f"  attention: {row['attention']}"] * bool(row["attention"])
+        lines += [f"  {_peak(row)}"] if row["mfu"] else []
         lines += [f"  {row['verdict'].upper()}: {row['reason']}"] * (row["verdict"] != "pass")
         lines += [f"  trace: {row['trace']}"] * bool(row["trace"])
     error = "\n".join(f"{name}: {message}" for name, message in failed.items())
     verdict = worst(["pass", *(row["verdict"] for row in rows)])
     code = ERROR if failed and verdict != "fail" else VERDICT_CODES[verdict]
     return Outcome({"rows": rows, "failed": failed}, "\n".join(lines), code, error or None)
+
+
+def _peak(row: dict[str, Any]) -> str:
+    kind = row["peak_precision"]
+    sentence = f"MFU is against the {kind or 'given'} peak of {row['peak_flops'] / 1e12:,.4g} TFLOP/s"
+    return sentence + (f", not against that of {row['precision']}" if kind not in (None, row["precision"]) else "")
 
 
 def _cells(row: dict[str, Any]) -> dict[str, str]:
@@ -134,6 +142,7 @@ def _cells(row: dict[str, Any]) -> dict[str, str]:
         "tokens/s": f"{row['tokens_per_s']:,.0f}",
         "slowest to fastest": f"{row['tokens_per_s_min']:,.0f} to {row['tokens_per_s_max']:,.0f}",
         "MFU": f"{row['mfu']:.1%}" if row["mfu"] else "-",
+        "as torchtitan counts": f"{row['mfu_torchtitan']:.1%}" if row["mfu"] else "-",
         "of matmul rate": f"{row['matmul_share']:.0%}",
         "peak memory": f"{row['peak_memory_bytes'] / 2**30:.2f} GiB" if row["peak_memory_bytes"] else "-",
         "compiling": f"{row['compile_s']:.1f} s" if row["compiled"] else "eager",
