@@ -11,7 +11,8 @@ usage() {
     exit 2
 }
 
-# A preset is a name under presets/, or a file like those. It sets `backend`, `ranks` and perhaps `sbatch_options`.
+# A preset is a name under presets/, or a file like those. It sets `backend`, `ranks`, and perhaps `sbatch_options`
+# and, in `tuned`, the settings of a recipe that suit its chips: RECIPE:KEY=VALUE.
 load_preset() {
     preset=$here/presets/$1.sh
     [[ -f $preset ]] || preset=$1
@@ -34,8 +35,24 @@ setting() {
     printf '%s' "$value"
 }
 
+# tuned_settings ARGUMENT...: the preset's settings for the recipe, unless an argument changes what they were sized for.
+tuned_settings() {
+    local argument entry
+    [[ -z ${RANKS_PER_NODE:-} ]] || return 0
+    for argument; do
+        case ${argument#+} in
+        micro_batch_size=* | seq_len=* | engine[=.]* | model[=.]* | shadow*=twin) return 0 ;;
+        esac
+    done
+    for entry in ${tuned[@]+"${tuned[@]}"}; do
+        if [[ ${entry%%:*} == "${1:-}" ]]; then printf '%s\n' "${entry#*:}"; fi
+    done
+}
+
 # Becomes torchrun, so that a signal to the launcher reaches it. `rendezvous` says how the nodes meet.
 train() {
+    local added
+    for added in $(tuned_settings "$@"); do set -- "$@" "$added"; done
     [[ -n $(setting backend "$@") ]] || set -- "$@" "backend=${backend:-auto}"
     # torchrun would leave each rank one thread, and the shadow replays on the host.
     local cores

@@ -82,10 +82,25 @@ def test_a_preset_gives_ranks_and_backend_and_arguments_stay_whole(cluster, pres
 
 
 @pytest.mark.parametrize(
+    ("given", "added"),
+    [
+        (["llama_1b", "shadow=step"], ["engine=ddp", "micro_batch_size=8"]),
+        (["llama_1b", "+engine.name=zero1"], []),
+        (["llama_1b", "seq_len=8192"], []),
+        (["llama_1b", "shadow=twin"], []),
+        (["quickstart"], []),
+    ],
+)
+def test_a_gpu_preset_tunes_a_recipe_unless_its_sizes_are_changed(cluster, given, added):
+    assert finished("node.sh", "h100x8", *given) == (0, "")
+    assert arguments_of(cluster)[1] == [*given, *added, "backend=cuda"]
+
+
+@pytest.mark.parametrize(
     ("command", "env", "message"),
     [
         (["node.sh"], {}, "launch/node.sh PRESET"),
-        (["node.sh", "b300"], {}, "Choose from: ascend910bx8 b200x8 cpu rebellionsx32"),
+        (["node.sh", "b300"], {}, "Choose from: ascend910bx8 b200x8 cpu h100x8 rebellionsx32"),
         (["node.sh", "cpu"], {"RANKS_PER_NODE": "0"}, "RANKS_PER_NODE must be"),
         (["nodes.sh", "cpu"], {"NODES": "2", "NODE_RANK": "2", "MASTER_ADDR": "localhost"}, "from 0 to 1"),
         (["nodes.sh", "cpu"], {"NODES": "2", "NODE_RANK": "1"}, "set MASTER_ADDR"),

@@ -1,0 +1,6 @@
+# 8 x NVIDIA H100 of 80 GB in each node. Not run on that hardware.
+backend=cuda
+ranks=8
+sbatch_options=(--gpus-per-node="${RANKS_PER_NODE:-$ranks}")
+# The largest micro-batches with which the memory plan recomputes nothing. A model that fits a GPU is not sharded.
+tuned=(vkore_325m:micro_batch_size=32 llama_1b:engine=ddp llama_1b:micro_batch_size=8 qwen3_8b:micro_batch_size=1)
