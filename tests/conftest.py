@@ -15,6 +15,7 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="leave the GPU visible, and run tests/gpu")
+    parser.addoption("--rehearse", action="store_true", help="with --gpu, run a few of those tests on a mock")
 
 
 @pytest.fixture(scope="session", autouse=True)

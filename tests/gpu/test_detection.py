@@ -1,8 +1,10 @@
 """The gate passes the GPU's own kernels, and faults stand out from them."""
 
+from dataclasses import asdict
+
 import pytest
 
-from tests.harness import train
+from tests.harness import launch, train
 from tests.support.faults import TRUTH, in_bf16
 from vktrain.config.recipe import load_config
 from vktrain.distributed.world import World
@@ -11,6 +13,7 @@ from vktrain.verify.replay import ReplayConfig, replay_capsule
 from vktrain.verify.verification import verify_backend
 
 WATCHED = ["backend=cuda", "precision=bf16", "shadow=step", "shadow.every=1", "steps=3"]
+REHEARSED = ("attention_dq_zero", "logprob_first_weight")
 
 
 @pytest.mark.parametrize(
@@ -30,12 +33,17 @@ def test_verify_passes(tmp_path, settings):
     assert result.verdict == "pass", result.reason
 
 
-@pytest.mark.parametrize("fault", [name for name, fault in FAULTS.items() if "ranks" not in fault.needs])
+@pytest.mark.parametrize(
+    "fault", [pytest.param(name, marks=[pytest.mark.rehearsed] * (name in REHEARSED)) for name in FAULTS]
+)
 def test_a_fault_is_caught_within_three_checks_and_its_cause_leads(tmp_path, fault):
-    shadow = train(tmp_path, *WATCHED, *in_bf16(fault)).shadow
-    assert shadow.verdict == "fail"
-    first = shadow.findings[0]
-    assert f"{first.check} {first.op} {first.direction}".startswith(TRUTH[fault]), first.message
+    if "ranks" in FAULTS[fault].needs:
+        shadow = launch(tmp_path, *WATCHED, *in_bf16(fault), "backend=shared_gpu", ranks=2)["shadow"]
+    else:
+        shadow = asdict(train(tmp_path, *WATCHED, *in_bf16(fault)).shadow)
+    assert shadow["verdict"] == "fail"
+    first = shadow["findings"][0]
+    assert "{check} {op} {direction}".format(**first).startswith(TRUTH[fault]), first["message"]
 
 
 def test_a_capsule_fails_as_recorded_and_passes_on_healthy_backends(tmp_path):

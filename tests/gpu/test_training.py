@@ -13,6 +13,7 @@ from vktrain.distributed.world import World
 CUDA = ["backend=cuda", "precision=bf16"]
 WATCHED = [*CUDA, "shadow=step", "shadow.every=10", "steps=30", "seq_len=128"]
 WIDE = ["model.width=256", "model.ffn=512"]
+DOCUMENTS = ["model.mask_documents=true", "model.end_of_document=10"]
 
 HEALTHY = {
     "bf16": [],
@@ -30,7 +31,7 @@ HEALTHY = {
         "batch_size=1",
         "data.eval_windows=2",
     ],
-    "documents": ["compile=true", "model.mask_documents=true", "model.end_of_document=10"],
+    "documents": ["compile=true", *DOCUMENTS],
     "recomputed": ["compile=true", "activation_checkpointing=true"],
     "paged": ["shadow.paged=true", "model.tied=false"],
     "on the host": ["shadow.device=host"],
@@ -41,14 +42,41 @@ HEALTHY = {
 
 @pytest.mark.parametrize("case", HEALTHY)
 def test_a_healthy_run_passes(tmp_path, case):
+    if case.startswith("zero"):
+        pytest.importorskip("deepspeed")
     summary = train(tmp_path, *WATCHED, *HEALTHY[case])
     assert (summary.status, summary.shadow.verdict) == ("finished", "pass"), summary.shadow.reason
 
 
-def test_a_head_in_chunks_passes(tmp_path, monkeypatch):
-    monkeypatch.setattr("vktrain_cuda.CudaOps.logits_per_chunk", 300 * 4099)
-    shadow = train(tmp_path, *WATCHED, "compile=true", "model.vocab_size=4099", "data.tokenizer=bytes").shadow
+@pytest.mark.rehearsed
+def test_a_compiled_head_in_chunks_with_a_padded_vocabulary_passes(tmp_path, monkeypatch):
+    monkeypatch.setattr("vktrain_cuda.backend.logits_per_chunk", lambda memory_bytes: 100 * 1027)
+    settings = ["compile=true", "model.vocab_size=1027", "data.tokenizer=bytes", "steps=2", "model.layers=1"]
+    shadow = train(tmp_path, *CUDA, "shadow=step", *settings).shadow
     assert shadow.verdict == "pass", shadow.reason
+
+
+@pytest.mark.parametrize(
+    ("asked", "settings", "kernel"),
+    [
+        *((kernel, [], kernel) for kernel in ("cudnn", "flash", "efficient", "flex", "math")),
+        ("auto", ["precision=fp32"], "efficient"),
+        ("auto", DOCUMENTS, "flex"),
+        ("auto", [*DOCUMENTS, "compile=false", "seq_len=700"], "flex"),
+        ("efficient", DOCUMENTS, "efficient"),
+    ],
+)
+def test_each_attention_kernel_runs_when_asked_for_and_passes(tmp_path, asked, settings, kernel):
+    common = [*WIDE, "seq_len=512", "steps=4", "compile=true", f"backend=cuda:attention={asked}"]
+    shadow = train(tmp_path, *WATCHED, *common, *settings).shadow
+    assert shadow.verdict == "pass", shadow.reason
+    assert json.loads((tmp_path / "run.json").read_text())["starts"][0]["provenance"]["attention"] == kernel
+    bench = Bench(load_config([*SMALL, *CUDA, *common, *settings]), World())
+    with torch.profiler.profile() as profile:
+        bench.time(1)
+    names = " ".join(event.key for event in profile.key_averages())
+    marks = {name: f"_scaled_dot_product_{name}_attention" for name in ("cudnn", "flash", "efficient")}
+    assert [name for name, mark in marks.items() if mark in names] == [kernel] * (kernel in marks)
 
 
 def test_fp32_losses_are_those_of_the_cpu(tmp_path):
@@ -66,9 +94,13 @@ def test_neither_the_shadow_nor_a_resume_changes_a_bit(tmp_path, compiled):
     assert (watched.weights_sha256, watched.shadow.verdict) == (alone.weights_sha256, "pass")
 
 
-@pytest.mark.parametrize("setting", ["compile=true", "precision=fp16", "optimizer=muon"])
-def test_a_step_never_waits_for_the_device_or_compiles_again(setting):
-    bench = Bench(load_config([*SMALL, *CUDA, "micro_batch_size=3", setting]), World())
+@pytest.mark.parametrize(
+    "settings", [["compile=true"], ["precision=fp16"], ["optimizer=muon"], ["compile=true", "seq_len=512", *DOCUMENTS]]
+)
+def test_a_step_never_waits_for_the_device_or_compiles_again(settings, monkeypatch):
+    monkeypatch.setattr("vktrain_cuda.backend.logits_per_chunk", lambda memory_bytes: 64 * 1027)
+    head = ["model.vocab_size=1027", "data.tokenizer=bytes"]
+    bench = Bench(load_config([*SMALL, *CUDA, *head, "micro_batch_size=3", *settings]), World())
     engine, loader = bench.components.engine, bench.components.loader
     torch.cuda.set_sync_debug_mode("error")
     try:
