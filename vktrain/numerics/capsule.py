@@ -20,7 +20,7 @@ from vktrain.numerics.call import Call, Results, Tensors, lay_out
 from vktrain.numerics.call_site import CallSite, ReplayResult
 from vktrain.numerics.contract import load_contract
 from vktrain.numerics.metrics import largest
-from vktrain.numerics.ops import OPS
+from vktrain.numerics.ops import OPS, QUANTIZED_OPS
 from vktrain.record.atomic import DirectoryFormat
 from vktrain.record.files import plain, write_atomically
 from vktrain.record.schema import Finding
@@ -58,7 +58,7 @@ class Origin:
 class TorchSite:
     """A call to one of `torch.nn`'s own modules, or to `F.scaled_dot_product_attention`, in the user's model."""
 
-    #: The name of the class, or "attention".
+    #: The name of the class, "attention", or one of the two ops of a quantized linear of torchao's.
     module: str
     where: str
     #: JSON values. A tensor is {"tensor": its name among the call's inputs}.
@@ -184,6 +184,8 @@ def _instructions(capsule: Capsule, given: Tensors) -> dict[str, str]:
     try:
         if isinstance(replayed, TorchReplayResult) and replayed.has_non_smooth_ops:
             why_not = "rounding decides which way a non-smooth op in it falls, and a fair verdict must try each way"
+        elif isinstance(site, TorchSite) and site.module in QUANTIZED_OPS:
+            why_not = "its call is made by torchao"
         elif isinstance(site, TorchSite):
             files = capsule_script.script_for_torch(site.module == ATTENTION)
         elif origin.cell and not site.op:
@@ -195,6 +197,7 @@ def _instructions(capsule: Capsule, given: Tensors) -> dict[str, str]:
         why_not = f"its script could not be made (`{describe(error).splitlines()[0].replace('`', '')}`)"
     if isinstance(site, TorchSite):
         subject = "F.scaled_dot_product_attention" if site.module == ATTENTION else f"torch.nn.{site.module}"
+        subject = f"torchao's {site.module}" if site.module in QUANTIZED_OPS else subject
         subject += f", under autocast to {site.autocast}" * bool(site.autocast)
     else:
         subject = f"the op {site.op}" if site.op else f"a whole block{', compiled' * site.compiled}"
@@ -259,7 +262,7 @@ def synthetic_call(site: CallSite | TorchSite, call: Call) -> Call:
             values = model_spec(site.model).reference_tables(len(real))[name]
         elif "mask" in name or real.dtype == torch.bool:
             values = real
-        elif isinstance(site, CallSite) and site.op == "scaled_matmul":
+        elif (site.op if isinstance(site, CallSite) else site.module) == "scaled_matmul":
             # A power of two is a scale in every recipe.
             typical = real.double().nan_to_num(1, 1, 1).abs().mean().log2().round().exp2()
             values = (torch.randn(real.shape, generator=generator) * typical).clamp(-largest(real), largest(real))

@@ -31,15 +31,15 @@ def by_recipe(x: Tensor, numbers: str, scaling: str, given: Mapping[str, Tensor]
         padded = torch.cat((x, x.new_zeros(len(x), -x.shape[1] % _BLOCK)), 1)
         amax = padded.abs().view(len(x), -1, _BLOCK).amax(2)
     else:
-        amax = x.abs().amax().view(1, 1) if scaling == "tensor" else x.abs().amax(1, keepdim=True)
+        amax = x.abs().amax().view(1, 1) if scaling.startswith("tensor") else x.abs().amax(1, keepdim=True)
     scales = amax.clamp(min=_NEGLIGIBLE if scaling == "mx" else _LEAST_AMAX) / largest
     low, high = scales * (1 - tie), scales * (1 + tie)
-    if scaling in ("row_pow2", "mx"):
+    if is_power := scaling.endswith(("pow2", "mx")):
         scales, low, high = (1 / _power_below(1 / t) for t in (scales, low, high))
     used = scales
     if "scales" in given and given["scales"].shape == scales.shape:
         used = given["scales"].to(scales)
-        is_near = (used == low) | (used == high) if scaling in ("row_pow2", "mx") else (low <= used) & (used <= high)
+        is_near = (used == low) | (used == high) if is_power else (low <= used) & (used <= high)
         scales = torch.where(is_near | ((amax < _NEGLIGIBLE) & (used > 0)), used, scales)
     scaled = (x / _by_element(used, x)).clamp_(-largest, largest)
     steps = _power_below(scaled.abs()).mul_(2.0**-bits).clamp_(min=least_step)
@@ -79,10 +79,11 @@ def error_names(key: str) -> tuple[str, str]:
 def replayed_linears(keys: Iterable[str], inputs: Mapping[str, Tensor]) -> dict[str, Callable[..., Tensor]]:
     """For `ComputeContext.linears`: the linears whose errors are among these inputs."""
     found = {key: [inputs.get(name) for name in error_names(key)] for key in keys}
-    return {key: partial(_with_errors, errors[0], errors[1]) for key, errors in found.items() if errors[0] is not None}
+    return {key: partial(with_errors, errors[0], errors[1]) for key, errors in found.items() if errors[0] is not None}
 
 
-def _with_errors(error: Any, dx_error: Tensor | None, x: Tensor, weight: Tensor) -> Tensor:
+def with_errors(error: Any, dx_error: Tensor | None, x: Tensor, weight: Tensor) -> Tensor:
+    """A plain linear, with these errors added to its result and to dx."""
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
     if dx_error is not None:
         wide = _AddToGradient.apply(wide, dx_error)

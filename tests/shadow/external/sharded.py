@@ -10,8 +10,10 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
+from torchao.float8 import precompute_float8_dynamic_scale_for_fsdp
 
 import vktrain
+from tests.shadow.external import float8
 from tests.shadow.external.loops import language_loss, llama, mlp, regression_loss, spoil
 
 FP32 = MixedPrecisionPolicy()
@@ -124,6 +126,13 @@ def after_collective(kind, change):
     return patch.object(dist, name, faulty)
 
 
+def in_float8(shard):
+    model = float8.converted(model=float8.plain(48, torch.float32), enable_fsdp_float8_all_gather=True)
+    # torchao gathers only even shards, and this weight's rows do not divide by three.
+    model[0].down = nn.Linear(48, float8.WIDTH)
+    return small(shard, model)
+
+
 def cases(folder):
     """Each case's shadow, and whether watching changed no bit."""
     size = dist.get_world_size()
@@ -137,6 +146,7 @@ def cases(folder):
     for name, make, loop in (
         ("titan", lambda: titan(mixed, checkpoint_wrapper), {"loss_of": titan_loss, "syncs": (False, True)}),
         ("llama", lambda: tied_llama(bf16), {"loss_of": language_loss, "syncs": (False, True), "every": 3}),
+        ("float8", lambda: in_float8(mixed), {"loss_of": float8.loss_of}),
     ):
         runs[name] = train(make(), steps=2, out=folder / name, **loop)
         alone = train(make(), steps=2, watch=False, **loop)
@@ -163,6 +173,10 @@ def cases(folder):
     drifted = small(hybrid)
     on_rank_1(lambda model: model[2].bias.detach().to_local().add_(1e-6))(drifted)
     runs["drifted copy"] = train(drifted)
+
+    # The scales that FSDP2 gathers by are computed once, and not again after the update.
+    precompute_float8_dynamic_scale_for_fsdp(stale := in_float8(mixed))
+    runs["stale scale"] = train(stale, float8.loss_of, steps=2)
 
     tied = Titan()
     tied.head.weight = tied.embedding.weight

@@ -24,7 +24,8 @@ def private_uses(path):
 
 def test_only_one_file_uses_private_names_of_torch():
     # zero.py has DeepSpeed's.
-    paths = [path for path in (ROOT / "vktrain/shadow/external").glob("*.py") if path.stem not in ("internals", "zero")]
+    others = "internals", "torchao_internals", "zero"
+    paths = [path for path in (ROOT / "vktrain/shadow/external").glob("*.py") if path.stem not in others]
     assert [use for path in paths for use in private_uses(path)] == []
 
 

@@ -29,6 +29,7 @@ def said(folder):
     [
         *["healthy", "always in sync", "trainer"],
         *["sharded titan", "sharded llama", "sharded always in sync", "sharded hybrid", "sharded summing"],
+        "sharded float8",
         *["by hand mean", "by hand in hooks", "by hand after adding", "by hand under no_sync", "by hand sum"],
     ],
 )
@@ -55,6 +56,7 @@ def test_every_check_covers_every_part_on_every_rank(folder, run, more):
         ("undivided", {"check": "reduce"}),
         ("drifting", {"check": "replicas", "where": "2", "rank": 1}),
         ("faulty", {"check": "op", "where": "1", "direction": "backward", "rank": 1}),
+        ("sharded stale scale", {"step": 2, "op": "quantize", "direction": "forward"}),
         ("sharded kernel", {"check": "op", "op": "Linear", "where": "layers.0.mix", "direction": "backward"}),
     ],
 )

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
@@ -10,22 +10,26 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from vktrain.errors import describe
+from vktrain.numerics.call import Call
 from vktrain.record.directory import RunDirectory
 from vktrain.record.schema import Finding, Observation
 from vktrain.shadow.external import memory, tf32
 from vktrain.shadow.external.capsules import Suspects
 from vktrain.shadow.external.collectives import exchange_observations, summarize
+from vktrain.shadow.external.compiled_linears import COMPILED, rerun_eagerly, unquantized
 from vktrain.shadow.external.hooks import BackwardGraph
 from vktrain.shadow.external.interception import intercept
 from vktrain.shadow.external.isolation import isolated
 from vktrain.shadow.external.loop import Loop, LoopCheck
 from vktrain.shadow.external.loss import LOSS, LossTracer, loss_doubt, trace_patches
 from vktrain.shadow.external.model_recorder import ModelRecorder, Recording
-from vktrain.shadow.external.module_call import attribute_outputs
+from vktrain.shadow.external.module_call import ModuleCall, attribute_outputs
 from vktrain.shadow.external.module_check import ModuleCheck
 from vktrain.shadow.external.module_recorder import NO_BACKWARD
 from vktrain.shadow.external.module_replay import ModuleReplay
 from vktrain.shadow.external.modules import ModuleInfo, modules_of, state_of
+from vktrain.shadow.external.product_check import ProductCheck
 from vktrain.shadow.external.pytree import CannotCheckError, outputs_of
 from vktrain.shadow.external.replay_modes import ReplayBounds
 from vktrain.shadow.result_logger import Attachment
@@ -72,7 +76,7 @@ class CallsCheck(LoopCheck):
         self._unjudged: dict[str, tuple[str, tuple[str, ...]]] = {}
 
     def begin(self, due: Due) -> None:
-        self._due, self._recorder = due, ModelRecorder(self.loop, self._admits, due.number)
+        self._due, self._recorder = due, self._new_recorder(due.number, due.is_spot)
 
     def watch(self, hooks: ExitStack) -> None:
         self._hooks, self._is_hooked = hooks, self._recorder is not None
@@ -125,6 +129,9 @@ class CallsCheck(LoopCheck):
     def before_backward(self, hooks: ExitStack) -> None:
         self._is_in_backward = True
         hooks.callback(setattr, self, "_is_in_backward", False)
+        if self._recorder:
+            self._recorder.is_in_backward = True
+            hooks.callback(setattr, self._recorder, "is_in_backward", False)
         if self._loss:
             hooks.enter_context(self._loss.during_backward())
         if collectives := self._recorder and self._recorder.collectives:
@@ -162,6 +169,7 @@ class CallsCheck(LoopCheck):
         if recorder := self._recorder:
             self._judge(recorder, lambda recording: True)
             coverage.checked |= self._judged
+            self._observations += self.enter_products(recorder.products)
             for name, (why, within) in self._unjudged.items():
                 if why != NO_BACKWARD or name not in self._judged:
                     coverage.miss(name, why, within)
@@ -181,12 +189,21 @@ class CallsCheck(LoopCheck):
             self._layouts |= self.new_layouts
         return self._observations
 
+    def enter_products(self, products: ProductCheck) -> list[Observation]:
+        """Takes over the coverage and the suspects of these quantized products, and returns their observations."""
+        self.loop.coverage.checked |= products.judged
+        for part, why in products.unjudged.items():
+            self.loop.coverage.miss(part, why)
+        for suspect in products.suspects.values():
+            self._suspects.add_product(suspect)
+        return products.observations
+
     def attachment(self, seen: Observation, finding: Finding) -> Attachment:
         return self._suspects.attachment(seen, finding, self._directory, self.loop.world.size)
 
     def forget(self) -> None:
-        for recording in self._recorder.recordings if self._recorder else ():
-            recording.recorder.close()
+        if self._recorder:
+            self._recorder.close()
         self._due = self._recorder = None
         self._usual_passes, self._passes, self._model_calls = max(self._passes, 1), 0, 0
         self._is_new, self._had_nan, self.new_layouts = False, False, set()
@@ -225,9 +242,14 @@ class CallsCheck(LoopCheck):
         with self.loop.clock.charge("replay"):
             if not self._recorder:
                 self.loop.refresh()
-                self._recorder = ModelRecorder(self.loop, self._admits, 0)
+                self._recorder = self._new_recorder(0, False)
             if not self._is_hooked:
                 self.watch(self._hooks)
+
+    def _new_recorder(self, turn: int, is_spot: bool) -> ModelRecorder:
+        return ModelRecorder(
+            self.loop, self._admits, turn, ProductCheck(self.loop.contract, not is_spot), self._allowed
+        )
 
     def _admits(self, info: ModuleInfo, size: Callable[[], int]) -> bool:
         """Whether to record this call. A block that has no room in this step waits for the next."""
@@ -285,12 +307,12 @@ class CallsCheck(LoopCheck):
         with isolated() as self._suspects.patched, torch.autocast(recorder.device_type, enabled=False):
             # Inner calls come first, so their copies are gone when the outer ones need the memory.
             while ready:
-                self._judge_call(ready.pop())
+                self._judge_call(ready.pop(), recorder.products)
             if recorder.collectives and not recorder.recordings:
                 self._exchanges += map(summarize, recorder.collectives.exchanges)
                 recorder.collectives.exchanges = []
 
-    def _judge_call(self, recording: Recording) -> None:
+    def _judge_call(self, recording: Recording, products: ProductCheck) -> None:
         name, site, call, why = (
             recording.name,
             recording.site,
@@ -300,10 +322,15 @@ class CallsCheck(LoopCheck):
         try:
             if self._references and site.path not in (None, *self._references):
                 raise CannotCheckError("the reference has no module of this name")
-            replay = ModuleReplay(site, call, self._references.get(site.path))
+            linears, reference = recording.linears, self._references.get(site.path)
+            if linears and linears.gap == COMPILED and any(i.is_compiled and i.name == name for i in self.loop.modules):
+                raise CannotCheckError(self._judge_compiled(site, call, products))
+            adapt = partial(linears.substitute, is_own_code=reference is None) if linears else None
+            replay = ModuleReplay(site, linears.taken_out(call) if linears else call, reference, adapt)
             judgment = self._check.judge(replay)
             if any(map(self.loop.contract.exceeded_by, judgment.observations)):
-                if doubt := recording.doubt or (name == LOSS and loss_doubt(replay, judgment, self.loop.contract)):
+                known = recording.doubt or (linears.doubt if linears else None)
+                if doubt := known or (name == LOSS and loss_doubt(replay, judgment, self.loop.contract)):
                     raise CannotCheckError(doubt)
                 self._suspects.add(replay, judgment)
             self._observations += judgment.observations
@@ -315,6 +342,18 @@ class CallsCheck(LoopCheck):
             self._judged.add(name)
         elif name and why and (why != NO_BACKWARD or name not in self._unjudged):
             self._unjudged[name] = why, recording.within
+
+    def _judge_compiled(self, site: ModuleCall, call: Call, products: ProductCheck) -> str:
+        """Checks what can be checked of a compiled call with quantized linears, and returns what that was."""
+        try:
+            rerun = rerun_eagerly(site, call, products, self._check.bounds.live)
+        except Exception as error:
+            return f"{COMPILED}, and an eager rerun failed ({describe(error).splitlines()[0]})"
+        # A compiler draws its masks in a way of its own.
+        if not site.draws.were_drawn:
+            with suppress(Exception):
+                self._observations += self._check.gross_errors(unquantized(site, call), rerun)
+        return f"{COMPILED}, so only the products of an eager rerun were judged"
 
     def _explain_unrecorded(self, recorder: ModelRecorder) -> None:
         """Enters why the modules that were not called with gradients on could not be checked."""

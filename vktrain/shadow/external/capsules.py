@@ -1,12 +1,13 @@
 """What a finding in the user's model gets beyond its figures: where the error lies, and a capsule of the call.
 
-vktrain runs no code from a capsule. So there is one only for a module of `torch.nn` itself, and for an attention call.
+vktrain runs no code from a capsule. So there is one only for a module of `torch.nn` itself, for an attention call,
+and for an op within a quantized linear of torchao's.
 """
 
 import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
@@ -26,7 +27,8 @@ from vktrain.numerics.capsule import (
     save_capsule,
 )
 from vktrain.numerics.contract import Contract
-from vktrain.numerics.locate import describe_results
+from vktrain.numerics.locate import describe_call, describe_results
+from vktrain.numerics.ops import QUANTIZED_OPS
 from vktrain.record.directory import RunDirectory
 from vktrain.record.schema import Finding, Observation
 from vktrain.shadow.external.attention import AttentionCall
@@ -36,13 +38,16 @@ from vktrain.shadow.external.internals import FORWARD_HOOKS, REGISTRIES
 from vktrain.shadow.external.module_call import ModuleCall, buffer_output
 from vktrain.shadow.external.module_check import ModuleJudgment
 from vktrain.shadow.external.module_replay import ModuleReplay
+from vktrain.shadow.external.product_check import Suspect
 from vktrain.shadow.external.pytree import Placeholder
+from vktrain.shadow.external.torchao_internals import TorchaoCall
 from vktrain.shadow.result_logger import Attachment
 
 _OTHER_MASKS = (
     " Its forward pass is right, so the backward pass may have used other dropout masks, as a recomputation does "
     "without preserve_rng_state=True."
 )
+_FUNCTIONS = {ATTENTION: AttentionCall} | dict.fromkeys(QUANTIZED_OPS, TorchaoCall)
 _OF_EVERY_MODULE = set(vars(nn.Module())) - {"training"}
 
 
@@ -82,9 +87,19 @@ class Suspects:
                 how = judgment.control.mode.low_dtype, judgment.control.mode.has_non_smooth_ops
                 self._worst[messages.kind(seen)] = score, TorchReplayResult(site, call, reference, control, *how)
 
+    def add_product(self, suspect: Suspect) -> None:
+        replayed, self._device = suspect.replayed, suspect.device
+        keywords = {name: _to_json(Placeholder(name)) for name in replayed.call.inputs}
+        site = TorchSite(suspect.op.op, replayed.site.where, asdict(suspect.op), {}, {}, (), keywords, None, (), {})
+        kept = TorchReplayResult(site, replayed.call, replayed.reference, replayed.control)
+        for seen in suspect.exceeded:
+            self._details[messages.series(seen)] = describe_call(replayed, seen)
+            if (score := self._contract.score(seen)) > self._worst.get(messages.kind(seen), (0.0,))[0]:
+                self._worst[messages.kind(seen)] = score, kept
+
     def attachment(self, seen: Observation, finding: Finding, directory: RunDirectory | None, ranks: int) -> Attachment:
         detail = self._details.get(messages.series(replace(seen, rank=0)), "")
-        if detail and self.patched:
+        if detail and self.patched and seen.op not in QUANTIZED_OPS:
             detail += f" The replay used torch's own {listing(self.patched)}, which this process has replaced."
         _, replayed = self._worst.get(messages.kind(seen), (0, None))
         if not (directory and replayed and replayed.site.where == seen.where):
@@ -143,6 +158,8 @@ class _Alias(torch.autograd.Function):
 
 
 def _by_path(value: object, path: str) -> Tensors:
+    if isinstance(value, dict):
+        return value
     if isinstance(value, tuple | list):
         return {name: t for at, item in enumerate(value) for name, t in _by_path(item, f"{path}.{at}").items()}
     return {path: value} if isinstance(value, Tensor) else {}
@@ -150,7 +167,7 @@ def _by_path(value: object, path: str) -> Tensors:
 
 def _rebuilt(site: TorchSite, tensor: Callable[[str], Any]) -> tuple[nn.Module, tuple[Any, ...], dict[str, Any]]:
     """The module, built again from the stored attributes, and its arguments. `tensor` gives each input by its name."""
-    kind = AttentionCall if site.module == ATTENTION else getattr(nn, site.module, None)
+    kind = _FUNCTIONS.get(site.module) or getattr(nn, site.module, None)
     if not (isinstance(kind, type) and issubclass(kind, nn.Module)):
         raise VktrainError(f"the capsule is of torch.nn.{site.module}, which torch {torch.__version__} does not have.")
 

@@ -11,6 +11,7 @@ from vktrain.model.spec import split_parameter_name
 from vktrain.numerics import messages
 from vktrain.numerics.contract import Contract
 from vktrain.numerics.detector import CALL_CHECKS, Detector, coverage_key
+from vktrain.numerics.ops import QUANTIZED_OPS
 from vktrain.record.schema import Alarm, Observation, ShadowSummary
 from vktrain.shadow.driver import Driver
 from vktrain.shadow.external.coverage import ALLOWED, OPEN, CoverageTracker, Unchecked
@@ -110,9 +111,10 @@ class ModuleDetector(Detector):
         return "not every part has had its turn for the host's memory yet" if unfinished else None
 
     def _cause_first(self, alarm: Alarm) -> tuple[float, ...]:
-        """The innermost module comes first, since a faulty module fails those around it too."""
+        """The innermost part comes first, since a faulty one fails those around it too."""
         seen, (check, *rest) = alarm.observation, super()._cause_first(alarm)
-        return check, -seen.where.count(".") if seen.check == "block" else 0, *rest
+        depth = seen.where.count(".") if seen.check == "block" else int(seen.op in QUANTIZED_OPS)
+        return check, -depth, *rest
 
 
 def _by_importance(gaps: Iterable[Unchecked]) -> dict[str, Unchecked]:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from vktrain.numerics.call import Tensors
 from vktrain.shadow.external import internals
+from vktrain.shadow.external.torchao_internals import is_quantized_when_gathered
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,10 @@ class FsdpShard:
     def gathered(self) -> Tensor | None:
         """The unsharded parameter. It is one object for the whole run, and has memory only while in use."""
         return internals.fsdp_gathered(self.record)
+
+    @property
+    def is_gathered_in_float8(self) -> bool:
+        return is_quantized_when_gathered(internals.local_part(self.master))
 
     @property
     def tensor_parallel_ranks(self) -> list[int]:

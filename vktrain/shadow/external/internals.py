@@ -15,6 +15,8 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
 
+from vktrain.shadow.external.torchao_internals import unwrapped
+
 
 def _private(module: str, name: str) -> Any:
     return getattr(importlib.import_module(module), name)
@@ -288,9 +290,14 @@ def layout_of(tensor: Tensor) -> Any:
     return getattr(tensor, "_spec", None)
 
 
+def local_part(tensor: Tensor) -> Tensor:
+    """The tensor within a DTensor, of whichever class it is."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
 def local(tensor: Tensor) -> Tensor:
     """This rank's values of a tensor, outside autograd. Any operation on a DTensor might wait for other ranks."""
-    tensor = getattr(tensor, "_local_tensor", tensor)
+    tensor = unwrapped(local_part(tensor))
     return (tensor.trigger_wait() if hasattr(tensor, "trigger_wait") else tensor).detach()
 
 

@@ -16,14 +16,18 @@ from vktrain.numerics.call import HOST, Tensors
 from vktrain.shadow.external import fsdp, internals, tf32
 from vktrain.shadow.external.attention import AttentionCall, watch_attention
 from vktrain.shadow.external.collectives import CollectiveRecorder
+from vktrain.shadow.external.compiled_linears import COMPILED
 from vktrain.shadow.external.draws import Draws
 from vktrain.shadow.external.hooks import watch_calls
 from vktrain.shadow.external.loop import Loop
-from vktrain.shadow.external.memory import HostCopies
+from vktrain.shadow.external.memory import HostCopies, too_large
 from vktrain.shadow.external.module_call import ModuleCall, attribute_outputs, autocast_dtype, buffer_output
 from vktrain.shadow.external.module_recorder import ModuleCallRecorder
-from vktrain.shadow.external.modules import ModuleInfo, class_of, state_of
+from vktrain.shadow.external.modules import ModuleInfo, class_of, modules_of, state_of
+from vktrain.shadow.external.product_check import ProductCheck
 from vktrain.shadow.external.pytree import CannotCheckError, flatten, outputs_of
+from vktrain.shadow.external.quantized_linears import LinearErrors, ProductWatcher, RunningLinear
+from vktrain.shadow.external.torchao_internals import linear_class
 
 
 @dataclass(frozen=True)
@@ -37,12 +41,25 @@ class Recording:
     awaited: dict[str, str] = field(default_factory=dict)
     #: Why a difference from its replay need not be a fault, if so.
     doubt: str | None = None
+    #: The errors of its quantized linears, if it has any.
+    linears: LinearErrors | None = None
 
 
 class ModelRecorder:
-    """Records the modules of one step. `admits` says whether a module's call is wanted, given its inputs' bytes."""
+    """Records the modules of one step. `admits` says whether a module's call is wanted, given its inputs' bytes.
 
-    def __init__(self, loop: Loop, admits: Callable[[ModuleInfo, Callable[[], int]], bool], turn: int) -> None:
+    `products` judges the quantized linears within those calls, whose errors may take up `allowed` bytes.
+    """
+
+    def __init__(
+        self,
+        loop: Loop,
+        admits: Callable[[ModuleInfo, Callable[[], int]], bool],
+        turn: int,
+        products: ProductCheck,
+        allowed: int,
+    ) -> None:
+        self.products, self.is_in_backward = products, False
         self.recordings: list[Recording] = []
         self.copies = HostCopies()
         #: For each module that was called, the modules whose calls enclosed its first.
@@ -67,6 +84,10 @@ class ModelRecorder:
             for p in self._modules
             if (found := internals.fsdp_policy(p.entry) or internals.fsdp_policy(p.module))
         }
+        #: For each quantized linear, whether it is compiled.
+        self._linears = {info.module: info.is_compiled for info in self._modules if linear_class(info.module)}
+        self._allowed, self._activity = allowed, loop.clock.activity
+        self._watcher: ProductWatcher | None = None
 
     def watch(self, hooks: ExitStack) -> None:
         """Hooks the modules within the model. Calls of the model itself are given to `before` and `after`."""
@@ -80,6 +101,17 @@ class ModelRecorder:
                 late = watch_calls(info.module, self._masters, lambda *_: self._on_gathered(), lambda _: None, False)
                 hooks.enter_context(late)
         hooks.enter_context(fsdp.watch_gathers(self._loop.shards, lambda names: self._on_gathered()))
+        if not all(self._linears.values()):
+            self._watcher = self._watcher or ProductWatcher(
+                self.products, self._running_linear, self._waiting_timer, self._keep_error
+            )
+            self._watcher.watch(hooks)
+
+    def close(self) -> None:
+        for recording in self.recordings:
+            recording.recorder.close()
+        # It refers back to this recorder, whose copies would otherwise wait for the garbage collector.
+        self._watcher = None
 
     def begin_pass(self) -> None:
         """Lets each module be recorded once more."""
@@ -99,7 +131,7 @@ class ModelRecorder:
             self.trained.add(info.name)
             has_default_device = torch.get_default_device().type != "cpu"
             with self._guarded(info.name):
-                if self._admits(info, partial(_bytes_of, info.module, (arguments, keywords))):
+                if self._admits(info, partial(_bytes_of, info.entry, (arguments, keywords))):
                     recording = self._record(info, arguments, keywords, has_default_device)
         if not self._stack and not self._compiled:
             self._within_model.enter_context(watch_attention(self._on_attention))
@@ -146,6 +178,26 @@ class ModelRecorder:
                 site = replace(recording.site, op="attention", path=None)
                 self._returned(replace(recording, name=None, site=site), module, output)
         return output
+
+    def _running_linear(self) -> RunningLinear | None:
+        if not self._stack or self._linears.get((info := self._stack[-1][0]).module, True):
+            return None
+        users = [one.linears for _, one in self._stack if one and one.linears and not one.linears.gap]
+        users = [user for user in users if info.module in user.weights]
+        return (
+            RunningLinear(info.name, info.module, users, self.is_in_backward) if users or self.is_in_backward else None
+        )
+
+    @contextmanager
+    def _waiting_timer(self) -> Iterator[None]:
+        with self._loop.clock.charge("training"), self._loop.clock.pause_for(self._activity):
+            yield
+
+    def _keep_error(self, error: Tensor) -> Tensor:
+        if self.copies.bytes + error.nbytes > 2 * self._allowed:
+            raise too_large(self._allowed)
+        self.copies.bytes += error.nbytes
+        return error.cpu()
 
     def _on_gathered(self) -> None:
         """Gives the calls that are under way the weights that they are about to compute with."""
@@ -197,6 +249,12 @@ class ModelRecorder:
         )
         recording = Recording(info.name, self.enclosed[info.name], site, recorder, awaited)
         self._sample(recording)
+        if linears := [module for module in info.module.modules() if module in self._linears]:
+            names = {id(tensor): name for name, tensor in inputs.items()}
+            own = {module: dict(module.named_parameters(recurse=False)).get("weight") for module in linears}
+            errors = LinearErrors({module: names.get(id(weight)) for module, weight in own.items()}, recorder)
+            errors.gap = COMPILED if any(map(self._linears.get, linears)) else errors.gap
+            recording = replace(recording, linears=errors)
         return recording
 
     def keep(self, name: str, tensor: Tensor) -> Tensor:
@@ -232,9 +290,17 @@ def _is_tensor_parallel(name: str, loop: Loop) -> bool:
 
 
 def _bytes_of(module: nn.Module, arguments: object) -> int:
-    """Roughly what recording a call takes: its weights, its arguments and their gradients."""
+    """Roughly what recording a call takes: its weights, its arguments and their gradients, and errors of linears."""
     given = outputs_of(arguments).values()
-    return sum(getattr(t, "ds_numel", t.numel()) * t.itemsize for t in (*state_of(module).values(), *given, *given))
+    tokens = max((t.shape[: t.ndim - t.is_floating_point()].numel() for t in given), default=0)
+    features = sum(linear.in_features + linear.out_features for linear in _eager_linears(module))
+    held = (*state_of(module).values(), *given, *given)
+    return sum(getattr(t, "ds_numel", t.numel()) * t.itemsize for t in held) + 2 * tokens * features
+
+
+def _eager_linears(module: nn.Module) -> Iterator[Any]:
+    """The quantized linears within a module whose errors are recorded."""
+    return (info.module for info in modules_of(module) if linear_class(info.module) and not info.is_compiled)
 
 
 def _require_memory(tensors: Tensors) -> None:

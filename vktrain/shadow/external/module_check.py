@@ -25,8 +25,10 @@ from vktrain.shadow.external.coverage import is_real_or_complex
 from vktrain.shadow.external.draws import NEW_MASKS, NOT_REPEATED, NewMasksError
 from vktrain.shadow.external.module_replay import ModuleReplay
 from vktrain.shadow.external.non_smooth import Choices, perturb, perturbation_seeds
+from vktrain.shadow.external.product_check import replay_on_host
 from vktrain.shadow.external.pytree import CannotCheckError
 from vktrain.shadow.external.replay_modes import ReplayBounds, ReplayMode
+from vktrain.shadow.external.torchao_internals import TorchaoCall
 
 
 @dataclass(frozen=True)
@@ -76,7 +78,23 @@ class ModuleCheck:
                 judgment.observations.append(_broken("dropout", site.where, says))
         return judgment
 
+    def gross_errors(self, replay: ModuleReplay, rerun: Results) -> list[Observation]:
+        """The results whose errors are a finding even beside those of `rerun`, which rounds as coarsely."""
+        reference, contract = self._run(replay, replay.site.device, torch.float32), self._contract
+        if reference.mode.has_non_smooth_ops:
+            return []
+        observations = self._measure(replay, reference, ReplaySide(rerun, reference.mode))
+        # In a few elements, the rerun's error may be small by chance, and no floor is made for 8 bits.
+        telling = (seen for seen in observations if seen.figures.elements > contract.few_elements**4)
+        return [seen for seen in telling if contract.score(seen) >= contract.alarm]
+
     def on_host(self, replay: ModuleReplay) -> ModuleJudgment:
+        if isinstance(replay.module, TorchaoCall):
+            site, mode = replay.site, ReplayMode(replay.site, HOST, None, self.bounds)
+            replayed, observations = replay_on_host(site.where, replay.module.op_itself, replay.call, site.device)
+            return ModuleJudgment(
+                observations, ReplaySide(replayed.reference, mode), ReplaySide(replayed.control, mode)
+            )
         control = self._run(replay, HOST, None)
         if not control.mode.low_dtype:
             # Not all code runs in FP64. The contract's floor then stands in for the control's error.

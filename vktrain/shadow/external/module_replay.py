@@ -1,5 +1,6 @@
 """Makes a recorded module call again: with its own code or with the reference's, in a mode that sets the precision."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
@@ -22,10 +23,19 @@ _PLAIN_FUNCTIONS = ("torch.", "vktrain.")
 
 
 class ModuleReplay:
-    """A call that can be replayed. With `reference`, that module's code runs, on the live weights."""
+    """A call that can be replayed. With `reference`, that module's code runs, on the live weights.
 
-    def __init__(self, site: ModuleCall, call: Call, reference: nn.Module | None = None) -> None:
-        self.site, self.call, self.module = site, call, site.module
+    `adapt` may change each copy of the module before it runs, and is also given the call's inputs.
+    """
+
+    def __init__(
+        self,
+        site: ModuleCall,
+        call: Call,
+        reference: nn.Module | None = None,
+        adapt: Callable[[nn.Module, Tensors], None] | None = None,
+    ) -> None:
+        self.site, self.call, self.module, self._adapt = site, call, site.module, adapt
         #: Whether its code has an `autograd.Function`, which may run a kernel that the dispatcher never sees.
         self.has_own_kernels = False
         self._follows_autocasts = reference is not None
@@ -38,9 +48,13 @@ class ModuleReplay:
 
     def rerun_forward(self, mode: AbstractContextManager[object]) -> None:
         """Runs the live module's own code forward, on the device's own kernels and in its dtypes."""
-        site, call = self.site, self.call
+        ModuleReplay(self.site, self.call).rerun(mode, Call(self.call.inputs, self.call.differentiable))
+
+    def rerun(self, mode: AbstractContextManager[object], call: Call) -> Results:
+        """Makes `call` eagerly, on the device's own kernels and in its dtypes."""
+        site = self.site
         with site.draws.as_live(), torch.compiler.set_stance("force_eager"), mode:
-            replay(ModuleReplay(site, call).function(site.device), Call(call.inputs, call.differentiable), site.device)
+            return replay(self.function(site.device), call, site.device, results_on=site.device)
 
     def function(self, device: torch.device) -> Function:
         site, call, state = self.site, self.call, set(self.site.state.values())
@@ -53,6 +67,8 @@ class ModuleReplay:
             for path, child in copy.named_modules(prefix=site.path) if site.path is not None else ():
                 if path in site.policies:
                     follow_policy(child, site.policies[path])
+            if self._adapt:
+                self._adapt(copy, tensors)
             if self._follows_autocasts:
                 self._follow_autocasts(copy, device)
             with torch.autocast(device.type, site.autocast, enabled=site.autocast is not None):

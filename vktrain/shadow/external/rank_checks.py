@@ -82,8 +82,10 @@ class RankChecks(LoopCheck):
                 if shard := self.loop.shards.get(name):
                     assert shard.gathered is not None
                     own = torch.zeros_like(used := local(shard.gathered))
-                    if local(shard.master).numel():
-                        shard.piece(own).copy_(local(shard.master))
+                    # Whether the owner has quantized its shard rightly is a check of its own.
+                    held = shard.piece(used) if shard.is_gathered_in_float8 else local(shard.master)
+                    if held.numel():
+                        shard.piece(own).copy_(held)
                 else:
                     master = self._ranks.zero and self._ranks.zero.master(self.loop.weights[name])
                     assert master

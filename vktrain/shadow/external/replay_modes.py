@@ -21,10 +21,12 @@ from vktrain.shadow.external.memory import too_large
 from vktrain.shadow.external.module_call import ModuleCall
 from vktrain.shadow.external.non_smooth import NON_SMOOTH_OPS, Choices
 from vktrain.shadow.external.pytree import CannotCheckError
+from vktrain.shadow.external.torchao_internals import is_torchaos
 
 aten = torch.ops.aten
 _LOW_PRECISION = (torch.bfloat16, torch.float16)
 _EXACT = {aten.clone, aten.copy_, aten.empty, aten.zeros}
+_SCALED_MATMULS = ("_scaled_mm", "_scaled_grouped_mm")
 Perturb = Callable[[Any, Sequence[Any], torch.dtype | None], list[Any]]
 
 
@@ -103,6 +105,9 @@ class ReplayMode(internals.DispatchMode):
             raise CannotCheckError("its code reaches the live model through a closure or a global, not through self")
         if any(map(internals.is_wrapper, kinds)):
             return NotImplemented
+        # Rounding to 8 bits is chaotic, so a replay that quantizes for itself could neither pass nor fail the call.
+        if any(map(is_torchaos, kinds)) or func.__name__.startswith(_SCALED_MATMULS):
+            raise CannotCheckError("it multiplies quantized tensors, and not in a Float8Linear or an MXFP8Linear")
         if kinds and any(map(internals.is_fake, tensors)):
             return func(*args, **kwargs)
         if "c10d" in func.namespace or func.namespace == "_dtensor":

@@ -24,6 +24,7 @@ from vktrain.shadow.external import fsdp, internals
 from vktrain.shadow.external.calls import CallsCheck
 from vktrain.shadow.external.coverage import CoverageTracker, VacuousComparisons
 from vktrain.shadow.external.detector import ModuleDetector
+from vktrain.shadow.external.float8_gathers import Float8Gathers
 from vktrain.shadow.external.gradients import gradient_checks
 from vktrain.shadow.external.hooks import BackwardGraph
 from vktrain.shadow.external.loop import Loop, LoopCheck
@@ -76,6 +77,7 @@ class LoopRounds:
         self.calls = CallsCheck(self.loop, lambda: self.driver.schedule.affords_replay, self.writer.directory)
         self._checks: list[LoopCheck] = [
             self.calls,
+            Float8Gathers(self.loop, self.calls.enter_products),
             *gradient_checks(self.loop),
             UpdatesCheck(self.loop),
         ]
