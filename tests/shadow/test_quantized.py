@@ -1,15 +1,23 @@
 """The shadow and `verify` in the 8-bit recipes. benchmarks/low_precision.py does the same at length."""
 
+from unittest.mock import patch
+
 import pytest
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from tests.harness import SMALL, train
 from tests.model.oracles import oracle
 from tests.shadow.test_capsule_script import judge_of
 from tests.support.faults import TRUTH
 from vktrain.backend import Ops
+from vktrain.backend.quantization import cast_saturating
 from vktrain.config.recipe import load_config
 from vktrain.distributed.world import World
 from vktrain.faults.injection import FAULTS
+from vktrain.model.quantized import QuantizedLinear
+from vktrain.numerics.quantization import by_recipe
+from vktrain.shadow.native.product_meter import ProductMeter
 from vktrain.train.trainer import train_run
 from vktrain.verify import verification
 from vktrain.verify.replay import ReplayConfig, replay_capsule
@@ -119,3 +127,52 @@ def test_verify_fails_the_wrong_op_alone(tmp_path, monkeypatch, settings, wrong)
     result = verification.verify_backend(load_config([*SMALL, *narrow, *settings.split(), f"out={tmp_path}"]), World())
     assert result.verdict == ("fail" if wrong else "pass")
     assert {row.op for row in result.rows if row.status == "fail" and row.gates} == wrong
+
+
+def test_ties_that_all_go_toward_zero_are_a_finding(tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        "vktrain.backend.ops.cast_saturating", lambda x, numbers: cast_saturating(x * (1 - 2e-7), numbers)
+    )
+    assert cause(train(tmp_path, *WATCHED, "precision=mxfp8", "steps=1")) == "op quantize forward"
+
+
+def test_a_quantizer_with_no_floor_gives_zeros_the_scale_zero():
+    x = torch.tensor([[0.0, 0.0], [1e-14, -1e-14]])
+    given = {"out": torch.tensor([[0.0, 0.0], [127, -127]]), "scales": x.amax(1, keepdim=True) / 127}
+    torch.testing.assert_close(by_recipe(x, "int8", "row", given, 4e-6), given, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("op", "backend"), [("quantize", "cpu"), ("scaled_matmul", "emulated:chip=h100")])
+def test_the_last_sweep_sees_a_late_fault_in_rows_that_no_spot_check_takes(tmp_path, monkeypatch, op, backend):
+    def product(self, name, a, b):
+        ops, steps = self._ops(), len(updates)
+        if name != "dx" or steps < 3:
+            return healthy(self, name, a, b)
+        kernel = getattr(ops, op)
+
+        def wrong(*arguments):
+            result = kernel(*arguments)
+            rows = result[1] if op == "quantize" else result
+            rows[: 16 * (len(arguments[0]) == 2 * 40)] *= 0.8
+            return result
+
+        with patch.object(ops, op, wrong):
+            return healthy(self, name, a, b)
+
+    healthy, updates = QuantizedLinear.product, []
+    monkeypatch.setattr(QuantizedLinear, "product", product)
+    monkeypatch.setattr(ProductMeter, "watch", lambda *arguments: None)
+    settings = [
+        "precision=fp8_rowwise",
+        "steps=4",
+        "batch_size=2",
+        "seq_len=40",
+        "model.width=32",
+        f"backend={backend}",
+    ]
+    with register_optimizer_step_post_hook(lambda *_: updates.append(1)):
+        assert cause(train(tmp_path, *WATCHED, *settings)) in (f"op {op} backward", "step backward")
+
+
+def test_a_step_of_one_token_passes(tmp_path):
+    assert train(tmp_path, *WATCHED, "precision=int8", "batch_size=1", "seq_len=1").shadow.verdict != "fail"

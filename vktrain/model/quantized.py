@@ -52,10 +52,14 @@ class Product:
     a: Operand
     b: Operand
     result_MN: Tensor
+    is_compiled: bool = False
 
     def error_in(self, rows: slice) -> Tensor:
-        """These rows of the result, minus the FP32 product of the unquantized operands."""
-        error = self.result_MN[rows].float() - self.a.source_MK[rows].float() @ self.b.source_MK.float().T
+        return self.error_of(self.result_MN[rows], rows)
+
+    def error_of(self, result: Tensor, rows: slice = slice(None)) -> Tensor:
+        """A result for these rows, minus the FP32 product of the unquantized operands."""
+        error = result.float() - self.a.source_MK[rows].float() @ self.b.source_MK.float().T
         # The error of a token's result is kept long, and BF16 holds it far more finely than the result itself.
         return error.bfloat16() if self.result_MN.itemsize == 2 and self.name != "dweight" else error
 
@@ -83,7 +87,7 @@ class QuantizedLinear:
     def product(self, name: Result, a_MK: Tensor, b_NK: Tensor) -> Tensor:
         a, b = (self._operand(name, *pair) for pair in zip(OPERANDS[name], (a_MK, b_NK), strict=True))
         result_MN = self._run(_scaled_matmul, a.values_MK, a.scales, b.values_MK, b.scales, DTYPE_NAMES[a_MK.dtype])
-        product = Product(self._weight, name, a, b, result_MN)
+        product = Product(self._weight, name, a, b, result_MN, self._compiler is not None)
         for watcher in self.watchers:
             watcher(product)
         return result_MN

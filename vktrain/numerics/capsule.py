@@ -200,7 +200,7 @@ def _instructions(capsule: Capsule, given: Tensors) -> dict[str, str]:
         subject = f"torchao's {site.module}" if site.module in QUANTIZED_OPS else subject
         subject += f", under autocast to {site.autocast}" * bool(site.autocast)
     else:
-        subject = f"the op {site.op}" if site.op else f"a whole block{', compiled' * site.compiled}"
+        subject = (f"the op {site.op}" if site.op else "a whole block") + ", compiled" * site.compiled
         subject += "".join(f", {name}={value}" for name, value in site.constants.items())
     facts = {
         "failure": origin.message,

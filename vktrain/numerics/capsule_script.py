@@ -98,10 +98,10 @@ def script_for_site(site: CallSite) -> dict[str, str]:
     source = textwrap.dedent(inspect.getsource(function)).strip()
     source = re.sub(rf"def {function.__name__}\((self, )?", "def candidate(", source, count=1)
     helpers = (function.__globals__.keys() & globals_in(function.__code__)) - {"torch", "F", "Tensor"}
+    decorator = "@torch.compile(dynamic=False)\n" * site.compiled
     if site.op:
         source, count = re.subn(r"\bself\b", "default_ops", source)
-        return _files(source, [*helpers, *["default_ops"] * bool(count)])
-    decorator = "@torch.compile(dynamic=False)\n" * site.compiled
+        return _files(decorator + source, [*helpers, *["default_ops"] * bool(count)])
     return _files(decorator + source, helpers, (function.__module__, function.__name__))
 
 

@@ -54,11 +54,11 @@ def failure(seen: Observation, statistic: str, explained: float) -> str:
     return f"{subject} is off by {_percent(figures.error)}; rounding explains {_percent(explained)}."
 
 
-def stale_weight(seen: Observation) -> str:
-    return (
-        f"the quantized weight that the {seen.direction} pass used in {_place(seen)} is stale: "
-        "it is not what quantize makes of that weight now."
-    )
+def stale_weight(seen: Observation, is_compiled: bool = False) -> str:
+    weight = f"the quantized weight that the {seen.direction} pass used in {_place(seen)}"
+    if is_compiled:
+        return f"{weight} is stale, or quantize is wrong when compiled: eagerly it makes something else of that weight."
+    return f"{weight} is stale: it is not what quantize makes of that weight now."
 
 
 def elsewhere(seen: Observation, places: Sequence[str], on_ranks: Sequence[int]) -> str:

@@ -40,8 +40,12 @@ def by_recipe(x: Tensor, numbers: str, scaling: str, given: Mapping[str, Tensor]
     if "scales" in given and given["scales"].shape == scales.shape:
         used = given["scales"].to(scales)
         is_near = (used == low) | (used == high) if is_power else (low <= used) & (used <= high)
-        scales = torch.where(is_near | ((amax < _NEGLIGIBLE) & (used > 0)), used, scales)
-    scaled = (x / _by_element(used, x)).clamp_(-largest, largest)
+        # A kernel may have a lower floor under its scales, or none.
+        is_near |= (amax < _LEAST_AMAX) & (amax / largest * (1 - tie) <= used) & (used <= high)
+        scales = torch.where(is_near | ((amax < _NEGLIGIBLE) & (used >= 0)), used, scales)
+    scaled = torch.where(x == 0, 0, x / _by_element(used, x)).clamp_(-largest, largest)
+    # Dividing by a power of two is exact. One BF16 value in 16 is then a tie, and a bias in those is a slope of 0.6%.
+    tie = 0.0 if is_power else tie
     steps = _power_below(scaled.abs()).mul_(2.0**-bits).clamp_(min=least_step)
     low, high = ((scaled * (1 + side) / steps).round_().mul_(steps) for side in (-tie, tie))
     if "out" in given and given["out"].shape == x.shape:
@@ -56,7 +60,11 @@ def exact_product(
     a, b = a.to(a_scales.dtype), b.to(b_scales.dtype)
     if a_scales.shape[1] == b_scales.shape[1] == 1:
         return matmul(a, b) * a_scales * b_scales.T
-    return matmul(a * _by_element(a_scales, a), b * _by_element(b_scales, b))
+    return matmul(dequantized(a, a_scales), dequantized(b, b_scales))
+
+
+def dequantized(values: Tensor, scales: Tensor) -> Tensor:
+    return values * _by_element(scales, values)
 
 
 def coherence(a: Tensor, b: Tensor, terms: int) -> float:

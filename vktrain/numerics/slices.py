@@ -107,7 +107,7 @@ def _quantized_rows(spec: OpSpec, call: Call, pick: Picker) -> list[Call]:
     """Some rows. Where they share one scale with all others, also the row that has set it."""
     x, values, scales = call.inputs["x"], call.outputs["out"], call.outputs["scales"]
     rows = pick(["out", "scales"], 0, len(x))
-    if len(scales) > 1:
+    if len(scales) == len(x):
         return [Call({"x": x[rows]}, (), {"out": values[rows], "scales": scales[rows]})]
     top = torch.maximum(x.amax(1), -x.amin(1)).argmax(0, keepdim=True)
     # Few kernels take FP8.

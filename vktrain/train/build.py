@@ -285,15 +285,16 @@ def _with_precision(config: Config, backend: Backend, stored: Config | None) -> 
     if stored and config.precision == "auto":
         config = replace(config, precision=stored.precision)
     if not config.recipe:
-        return replace(config, precision=choose_precision(backend, config.precision), base_precision="auto")
+        wanted = config.base_precision if config.precision == "auto" else config.precision
+        return replace(config, precision=choose_precision(backend, wanted), base_precision="auto")
     spec = model_spec(config.model)
     if not any(layer.linears for layer in spec.layers):
         raise VktrainError(
             f"precision={config.recipe} would change nothing: {spec.family}'s layers declare no linears."
         )
     backend.quantized_kernel(config.recipe)
-    wanted = stored.base_precision if stored and config.base_precision == "auto" else config.base_precision
-    return replace(config, base_precision=choose_precision(backend, wanted))
+    base = stored.base_precision if stored and config.base_precision == "auto" else config.base_precision
+    return replace(config, base_precision=choose_precision(backend, base))
 
 
 def _exact_config(config: Config) -> Config:

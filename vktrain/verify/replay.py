@@ -1,5 +1,6 @@
 """Runs a capsule's call again on any backend, and judges it as the shadow would."""
 
+import copy
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
@@ -113,12 +114,16 @@ def _rerun_on_ops(
     if site.precision not in backend.precisions():
         raise VktrainError(f"this call was in {site.precision}, which backend={backend.name} does not have.")
     if site.compiled and (missing := backend.why_no_compiler()):
-        raise VktrainError(f"this block was compiled, but {missing}. Add compile=false to replay it eagerly.")
+        raise VktrainError(f"this call was compiled, but {missing}. Add compile=false to replay it eagerly.")
     call = synthetic_call(site, stored.call) if is_synthetic else stored.call
     ops = backend.invariant_ops() if config.exact else backend.ops()
     inject = Injection(config.fault).make_faulty if config.fault else None
     candidate = Candidate(backend, ops, site.model, site.precision, inject, site.compiled)
     name = implementation(_ops(candidate, site), site.op) if site.op else candidate.implementation
+    for block in candidate.blocks.values() if site.op and site.compiled else ():
+        own = copy.copy(block.ctx.ops)
+        vars(own)[str(site.op)] = backend.compile(getattr(own, str(site.op)))
+        block.ctx = replace(block.ctx, ops=own)
     return _Rerun(*rerun_candidate(candidate, site, call, cell), name)
 
 

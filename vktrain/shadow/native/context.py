@@ -88,7 +88,7 @@ class ShadowContext:
         spare = self.spare_bytes()
         if self.device != HOST and (spare is None or needed <= spare / 2):
             return self.device
-        return HOST if needed <= on_host / 2 else None
+        return HOST if needed <= 0.8 * on_host else None
 
     def paged(self) -> bool:
         """Whether the reference holds only one block on its device at a time. A collective."""

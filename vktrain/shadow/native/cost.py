@@ -76,7 +76,7 @@ def replay_cost(config: Config, layout: BatchLayout, logits_per_chunk: int, spar
     # Quantized linears: their errors are computed, the rerun takes them in FP32, and the wiring's are kept to its end.
     errors = sum(format_error_bytes(config, layer, layout.rows) for layer in spec.layers)
     errors_on_host = errors if spare_bytes is not None and errors > spare_bytes / 2 else 0
-    calls, wiring = calls + 2 * layers * bool(errors), wiring + layers / 2 * bool(errors)
+    calls, wiring = calls + 2 * layers * bool(errors), wiring + 2 * layers * bool(errors)
 
     # A sliding window that hides keys gets a probe, which is one more call of attention.
     probed = sum(0 < (layer.window or 0) < config.seq_len for layer in spec.layers) / len(spec.layers)

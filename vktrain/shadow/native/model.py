@@ -7,12 +7,14 @@ import math
 from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from vktrain.backend.quantization import RECIPES
 from vktrain.data.layout import MicroBatch
 from vktrain.distributed.shard import is_sharded
 from vktrain.model.spec import ComputeContext, split_parameter_name
@@ -21,7 +23,7 @@ from vktrain.numerics.call_site import CallSite
 from vktrain.numerics.contract import load_contract
 from vktrain.numerics.messages import TOKENS
 from vktrain.numerics.metrics import measure, measure_gradients
-from vktrain.numerics.products import ProductRecorder
+from vktrain.numerics.products import ProductRecorder, rightful_error
 from vktrain.numerics.reference_step import ReferenceStep, chunks_of
 from vktrain.record.schema import Direction, ErrorMetrics, Observation
 from vktrain.shadow.native.check import Check, Round, watch_products
@@ -108,6 +110,9 @@ class StepCheck(Check):
                     (context.layout.rows, context.config.seq_len),
                     device,
                     keep_gradient=lambda key, error, spec=block.spec: self._sampled(spec.parameter(key), error),  # type: ignore[misc]
+                    error_of=partial(
+                        rightful_error, recipe=RECIPES[context.config.precision], formats=context.backend.formats
+                    ),
                 )
                 watch_products(context, block, due, recorder, hooks, lambda: setattr(self, "_lacks_errors", True))
 

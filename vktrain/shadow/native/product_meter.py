@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vktrain.model.quantized import Product, watching
+from vktrain.model.quantized import OPERANDS, Product, watching
 from vktrain.numerics.call import HOST, Call
 from vktrain.numerics.call_site import CallSite, ReplayResult, short_sum
 from vktrain.numerics.contract import load_contract
@@ -39,17 +39,18 @@ class ProductMeter:
         self._suspects: dict[Observation, ReplayResult] = {}
 
     def watch(self, step: int, hooks: ExitStack) -> None:
-        """Picks this step's linears, and looks at their first pass. After an evaluation, every layer has one."""
+        """Picks this step's linears, and a pass. After an evaluation, every layer has one, in the first pass."""
         config, sampling, layers = self._context.config, self._contract.sampling, len(self._layers)
         evaluations, since = divmod(step - 1, config.eval.every or step)
         count = min(layers, sampling.product_layers)
         visits = range(step * count, (step + 1) * count)
-        if evaluations and not since:
-            visits = range(evaluations * layers, (evaluations + 1) * layers)
         self._tiles, pick = [], Picker(sampling.product_slice, random.Random(step))
+        wanted = pick.rng.randrange(self._context.layout.passes)
+        if evaluations and not since:
+            visits, wanted = range(evaluations * layers, (evaluations + 1) * layers), 0
         for turn, index in (divmod(visit, layers) for visit in visits):
             linears = list(self._layers[index].linears.values())
-            look = partial(self._look, index, pick, set())
+            look = partial(self._look, index, pick, wanted, [])
             hooks.enter_context(watching([linears[(turn + index) % len(linears)]], look))
 
     def take(self) -> Tensor:
@@ -73,14 +74,16 @@ class ProductMeter:
         """The tile behind an observation."""
         return self._suspects.get(seen)
 
-    def _look(self, layer: int, pick: Picker, seen: set[str], product: Product) -> None:
-        if product.name in seen:
+    def _look(self, layer: int, pick: Picker, wanted: int, seen: list[str], product: Product) -> None:
+        # A pass ends with the weight's gradient, and activation checkpointing repeats its forward product.
+        is_due = seen.count("dweight") == wanted and seen[-1:] != [product.name]
+        seen.append(product.name)
+        if not is_due:
             return
-        seen.add(product.name)
         context = self._context
         with context.clock.charge("invariants"), context.backend.full_precision():
             block = CallSite(context.config.model, context.precision, self.blocks[layer])
-            for site, whole in op_calls(block, product, len(seen)):
+            for site, whole in op_calls(block, product, 1 + list(OPERANDS).index(product.name)):
                 (part,) = slices(str(site.op), whole, pick)
                 inputs, outputs = ({k: t.clone() for k, t in group.items()} for group in (part.inputs, part.outputs))
                 self._tiles.append((site, tile := Call(inputs, (), outputs)))
