@@ -1,7 +1,9 @@
 """Measures the engines at sizes that CI cannot afford.
 
-    python benchmarks/engines.py [memory | ranks [key=value ...] | exact]
+    python benchmarks/engines.py [bytes [CHECKOUT] | sharded | memory | ranks [key=value ...] | exact]
 
+bytes: what a rank sends in one step of `fsdp`, with each memory plan, and with another checkout of vktrain.
+sharded: the shadow's verdict on each plan, precision and optimizer under `fsdp`, healthy and with faults in the engine.
 memory: the tensors that a rank holds between the backward pass and the update, when weights, gradients and both
 moments all exist, counted from the process's own objects.
 ranks: a real launch of 32 ranks with the shadow, healthy and with a fault on one rank.
@@ -21,16 +23,37 @@ from typing import Any
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from vktrain.cli.launch import table
 
+ROOT = Path(__file__).resolve().parents[1]
 MEMORY_RUN = ["model=46m", "seq_len=16", "batch_size=4", "steps=1", "data.eval_windows=4", "precision=bf16"]
 MANY_RANKS, FAULTY_RANK = 32, 21
 MANY_RANKS_RUN = ["model.layers=2", "seq_len=64", "batch_size=64", "steps=10", "precision=bf16", "shadow=step"]
 ROUNDS = 7
+SHARDED_RANKS = 4
+# llama_1b at a sixteenth of its width, in 4 passes a step.
+BYTES_RUN = (
+    "model=llama_1b model.width=128 model.ffn=352 model.heads=8 model.kv_heads=1 model.vocab_size=2000 seq_len=8 "
+    "batch_size=16 micro_batch_size=1 steps=2 data.eval_windows=4 precision=bf16 compile=false engine=fsdp backend=cpu"
+)
+SHARDED_RUN = (
+    "model.layers=3 model.width=64 model.ffn=128 model.tied=false model.qk_norm=true seq_len=32 batch_size=15 "
+    "micro_batch_size=1 steps=4 eval.every=2 data.eval_windows=8 precision=bf16 engine=fsdp shadow=step"
+)
+LEAN = "engine.keep_gathered=false engine.reduce_once=false"
+PLANS = ["", "engine.reduce_once=false", "engine.keep_gathered=false", LEAN, f"{LEAN} engine.shard_ranks=2"]
+VARIANTS = [
+    *(f"precision={precision}" for precision in ("fp32", "fp16", "fp8", "int8 engine.keep_gathered=false")),
+    "backend=emulated",
+    "model.tied=true engine.shard_ranks=2 optimizer=muon",
+    "compile=true activation_checkpointing=2 engine.keep_gathered=false",
+    *(f"engine=zero{stage}" for stage in (1, 2, 3)),
+]
+ENGINE_FAULTS = "bf16_reduce unsynced_accumulation bf16_masters small_tensor_reduce divided_twice stale_gradients"
 
 
 def torchrun(ranks: int, *arguments: str, **env: str) -> str:
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"]
     done = subprocess.run([*launcher, *arguments], capture_output=True, text=True, env=os.environ | env)
-    return done.stdout or sys.exit(done.stderr)
+    return sys.exit(done.stderr) if done.returncode and not done.stdout else done.stdout
 
 
 def train(ranks: int, out: Path, *settings: str) -> dict[str, Any]:
@@ -64,6 +87,40 @@ def report_memory() -> None:
         rows.append((engine, *cells))
     print(f"In brackets: the share of 16 bytes for each of the {parameters:,} parameters.")
     print(table([("engine", "2 ranks", "4 ranks", "8 ranks"), *rows]))
+
+
+def report_bytes() -> None:
+    cases = [(Path(other).resolve(), "") for other in sys.argv[2:]] + [(ROOT, plan) for plan in PLANS]
+    rows, totals = [], []
+    for checkout, plan in cases:
+        with tempfile.TemporaryDirectory() as scratch:
+            # These folders are installed under other names.
+            for folder in ("conf", "recipes"):
+                Path(scratch, f"vktrain_{folder}").symlink_to(checkout / folder)
+            out = Path(scratch, "run")
+            command = [str(ROOT / "benchmarks/traffic.py"), "train", *f"{BYTES_RUN} {plan}".split(), f"out={out}"]
+            path = os.pathsep.join(map(str, (checkout, checkout / "backends", scratch)))
+            source, gathered, reduced = json.loads(torchrun(SHARDED_RANKS, *command, PYTHONPATH=path).splitlines()[0])
+        assert Path(source).is_relative_to(checkout), source
+        totals.append(gathered + reduced)
+        name = (plan or "no key") if checkout == ROOT else str(checkout)
+        rows.append((name, f"{gathered:,.0f}", f"{reduced:,.0f}", f"{totals[-1] / totals[0]:.1%}"))
+    print(table([("bytes a rank sends", "gathers", "reductions", "of the first row"), *rows]))
+
+
+def report_sharded() -> None:
+    faults = [f"fault={name} {plan}" for name in ENGINE_FAULTS.split() for plan in ("", "engine.shard_ranks=2")]
+    cases = [*PLANS, *VARIANTS, *faults]
+    with tempfile.TemporaryDirectory() as scratch:
+        outs = [Path(scratch, str(index)) for index in range(len(cases))]
+        runs = [f"backend=cpu {SHARDED_RUN} {case} out={out}".split() for case, out in zip(cases, outs, strict=True)]
+        torchrun(SHARDED_RANKS, str(ROOT / "tests/on_ranks.py"), json.dumps(runs))
+        rows = []
+        for case, out in zip(cases, outs, strict=True):
+            summary = json.loads((out / "summary.json").read_text())
+            first = [f"{each['check']}, step {each['step']}" for each in summary["shadow"]["findings"][:1]]
+            rows.append((case or "no key", summary["shadow"]["verdict"], "".join(first), summary["weights_sha256"][:8]))
+    print(table([("keys", "verdict", "first finding", "weights"), *rows]))
 
 
 def report_ranks() -> None:
@@ -101,6 +158,7 @@ if __name__ == "__main__":
     if sys.argv[1:2] == ["--rank"]:
         held_by_a_rank(sys.argv[2:])
         os._exit(0)
-    parts = {"memory": report_memory, "ranks": report_ranks, "exact": report_exact}
+    parts = {"bytes": report_bytes, "sharded": report_sharded, "memory": report_memory}
+    parts |= {"ranks": report_ranks, "exact": report_exact}
     for part in sys.argv[1:2] or list(parts):
         parts[part]()

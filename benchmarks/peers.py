@@ -102,7 +102,7 @@ def main() -> None:
     args = parser.parse_intermixed_args()
     names_recipe = args.settings and "=" not in args.settings[0]
     config = load_config(args.settings if names_recipe else [*SHAPE, *args.settings])
-    if config.activation_checkpointing or config.engine.name != "ddp":
+    if config.recomputed_layers or config.engine.name != "ddp":
         parser.error("the peers neither recompute nor shard, so their memory could not be compared")
     if args.serve:
         serve(args.serve, config, args.steps)

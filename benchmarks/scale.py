@@ -20,6 +20,7 @@ from tests.harness import ROOT, python
 from vktrain.backend import Ops
 from vktrain.config.recipe import load_config
 from vktrain.train.estimate import estimate_run
+from vktrain.train.memory_plan import Devices
 
 MOST_HOST_SHARE, MOST_MISS = 0.02, 1.5
 WIDE = "model=46m model.layers=2 seq_len=512 batch_size=16"
@@ -53,7 +54,9 @@ def report_host() -> bool:
 
 def report_plan() -> bool:
     off, on = metered(LIKE_QWEN3_8B)
-    estimate = estimate_run(load_config([*COMMON, *LIKE_QWEN3_8B.split()]), 1, Ops.logits_per_chunk, None)
+    estimate = estimate_run(
+        load_config([*COMMON, *LIKE_QWEN3_8B.split()]), Devices(1, None, 1), Ops.logits_per_chunk, None
+    )
     cost, memory = estimate.replay, estimate.memory_by_shadow_mode
 
     def added(count: str) -> float:

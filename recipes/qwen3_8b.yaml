@@ -12,7 +12,6 @@ steps: 23841
 seq_len: 4096
 batch_size: 1024
 micro_batch_size: 2
-activation_checkpointing: true
 engine:
   name: fsdp
 data:

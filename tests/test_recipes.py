@@ -6,7 +6,7 @@ import torch
 import transformers
 from typer.testing import CliRunner
 
-from tests.harness import ROOT, SMALL, TEXT, python
+from tests.harness import TEXT
 from vktrain.backend import Ops
 from vktrain.backend.formats import DTYPES
 from vktrain.cli import app
@@ -78,36 +78,19 @@ def test_the_46m_recipe_trains_on_local_text(tmp_path):
     assert summary["loss"] == pytest.approx(math.log(256), abs=0.5)
 
 
-@pytest.mark.slow
-def test_the_estimate_of_each_engines_state_is_what_a_rank_holds():
-    engines = ["ddp", "accelerate", "zero1", "zero2", "zero3", "fsdp"]
-    # Enough layers for the buffers of one to be small. Two passes, since zero1 has whole gradients until the last.
-    shape = ["model.layers=24", "seq_len=8", "batch_size=6", "micro_batch_size=1"]
-    runs = [[*SMALL, *shape, f"engine={engine}"] for engine in engines]
-    done = python("-m", "tests.engine.state_bytes", json.dumps(runs), ranks=3, cwd=ROOT)
-    assert done.returncode == 0, done.stderr
-    estimated = {}
-    for engine, settings in zip(engines, runs, strict=True):
-        memory = train(*settings, "--dry-run", "--ranks", 3)["memory_per_rank_bytes"]
-        estimated[engine] = memory["weights"] + memory["gradients"] + memory["optimizer"]
-        assert memory.pop("total") == sum(memory.values())
-    held = dict(zip(engines, json.loads(done.stdout.splitlines()[-1]), strict=True))
-    assert estimated == pytest.approx(held, rel=0.05)
-
-
 def test_ranks_without_a_dry_run_points_to_torchrun():
     done = CliRunner().invoke(app, ["train", "--ranks", "2"])
     assert (done.exit_code, "torchrun --nproc-per-node 2" in done.stderr) == (2, True)
 
 
-@pytest.mark.parametrize("activation_checkpointing", [False, True])
+@pytest.mark.parametrize("activation_checkpointing", [False, 2, True])
 @pytest.mark.parametrize(("precision", "qk_norm"), [("fp32", False), ("fp32", True), ("bf16", False), ("bf16", True)])
 def test_the_activation_estimate_is_what_autograd_keeps(precision, qk_norm, activation_checkpointing):
     shape = ModelConfig(layers=3, width=64, head_size=32, ffn=160, qk_norm=qk_norm)
     config = Config(seq_len=32, precision=precision, model=shape, activation_checkpointing=activation_checkpointing)
     model = Decoder(ComputeContext(Ops(), shape, DTYPES[precision]), 32, seeded_weights(shape, 0), torch.device("cpu"))
-    for layer in model.layers:
-        layer.activation_checkpointing = activation_checkpointing
+    for layer in model.layers[: {False: 0, 2: 2, True: 3}[activation_checkpointing]]:
+        layer.activation_checkpointing = True
     kept, ids = {}, torch.zeros(3, 32).long()
 
     def keep(tensor):

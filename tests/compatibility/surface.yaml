@@ -81,7 +81,7 @@ verify --dry-run --json: [config, parameters, shape, device_bytes, host_bytes]
 backends of backends --json: [name, package, usable, reason, tested_on]
 keys of train: [out, branch_from, seed, steps, stop_at, seq_len, batch_size, micro_batch_size, backend,
   precision=auto|bf16|fp16|fp32|fp8|fp8_rowwise|mxfp8|int8, base_precision=auto|bf16|fp16|fp32, compile=auto|true|false,
-  deterministic=auto|true|false, exact, activation_checkpointing, timeout, fault, model, data, optimizer,
+  deterministic=auto|true|false, exact, activation_checkpointing=auto|true|false, timeout, fault, model, data, optimizer,
   engine, shadow, checkpoint, eval, track]
 keys of train, under model: [layers, width, heads, kv_heads, head_size, ffn, vocab_size, qk_norm, tied,
   rope_theta, norm_eps, init_std, init, init_revision, init_sha256, mask_documents, end_of_document, qkv_bias,
@@ -91,7 +91,8 @@ keys of train, under data: [train, eval, weights, tokenizer, text_field, on_bad=
   cache, max_tokens=auto|all, workers]
 keys of train, under optimizer: [lr, beta1, beta2, eps, weight_decay, clip, warmup_steps, decay=cosine|linear|constant,
   name=adamw|muon, momentum, muon_lr_factor, decay_steps, final_lr_share]
-keys of train, under engine: [name=ddp|fsdp|zero1|zero2|zero3|accelerate]
+keys of train, under engine: [name=ddp|fsdp|zero1|zero2|zero3|accelerate, keep_gathered=auto|true|false,
+  reduce_once=auto|true|false, shard_ranks=auto]
 keys of train, under shadow: [mode=off|step|twin, every, budget, device, paged=auto|true|false, twin_steps,
   on_fail=warn|stop]
 keys of train, under checkpoint: [every, keep, keep_every]

@@ -19,8 +19,9 @@ from vktrain.errors import VktrainError
 pytestmark = pytest.mark.slow
 
 ENGINES = ["ddp", "fsdp", "zero1", "zero2", "zero3", "accelerate"]
-ENGINES += [f"{engine} optimizer=muon" for engine in ("ddp", "fsdp", "zero1", "zero3")]
-SHARDED = ["fsdp", "zero2", "zero3", "zero2 optimizer=muon"]
+ENGINES += [f"{engine} optimizer=muon" for engine in ("ddp", "fsdp engine.shard_ranks=1", "zero1", "zero3")]
+ENGINES += ["fsdp optimizer=muon"]
+SHARDED = ["fsdp model.tied=false", "zero2", "zero3", "zero2 optimizer=muon"]
 # Seven windows divide evenly among no ranks, and the clip is low enough to bite at every step.
 WORK = ["steps=10", "batch_size=7", "micro_batch_size=2", "optimizer.clip=0.5"]
 WATCHED = ["shadow=step", "shadow.every=10"]
@@ -36,6 +37,7 @@ FAULTS = {
     "fsdp backward_shrink:rank=1": ("op", 1),
     "zero3 attention_dq_zero:rank=2": ("op", 2),
     "fsdp bf16_reduce": ("reduce", None),
+    "fsdp unsynced_accumulation": ("reduce", None),
     "zero2 divided_twice": ("reduce", None),
     "fsdp divided_twice:rank=1": ("reduce", 1),
     "zero3 labels_shifted_twice": ("step", None),
@@ -81,7 +83,8 @@ def plain_and_resumed(request, tmp_path_factory):
     for engine in selected(request, "engine"):
         plain = [*BF16, *f"engine={engine}".split()]
         watched = [*plain, "shadow=step", "shadow.every=2"]
-        stopped = [*watched, "stop_at=2", "activation_checkpointing=true"]
+        lean = ["activation_checkpointing=1", "engine.keep_gathered=false"] if "fsdp" in engine else []
+        stopped = [*watched, "stop_at=2", "activation_checkpointing=true", *lean]
         runs += [(f"plain {engine}", plain), (f"resumed {engine}", stopped), (f"resumed {engine}", watched)]
     return launch_in_turn(tmp_path_factory.mktemp("resumed"), runs, ranks=3)
 
@@ -92,6 +95,7 @@ def faulty(request, tmp_path_factory):
     for name in selected(request, "name"):
         engine, fault = name.split()
         cases[name] = ["steps=1", "precision=bf16", *WATCHED, f"engine={engine}", f"fault={fault}"]
+        cases[name] += ["micro_batch_size=2"] * (engine == "fsdp")
     return launch_each(tmp_path_factory.mktemp("faulty"), cases, ranks=3)
 
 

@@ -19,6 +19,7 @@ from vktrain.optim.muon import Muon, MuonRule
 from vktrain.record.schema import Observation
 from vktrain.shadow.native.orthogonalization import measure_step
 from vktrain.train.estimate import estimate_run
+from vktrain.train.memory_plan import Devices
 from vktrain_cpu import CpuBackend
 
 ONE = torch.tensor(1.0)
@@ -115,7 +116,7 @@ def test_the_plan_for_8b_counts_one_moment_for_each_matrix():
     adamw, config = (load_config(["qwen3_8b", "precision=bf16", f"optimizer={name}"]) for name in ("adamw", "muon"))
     saved = 4 * 36 * (2 * 4096 * 4096 + 2 * 1024 * 4096 + 3 * 4096 * 12288)
     assert estimate_memory(adamw, 8, 2, 64).total - estimate_memory(config, 8, 2, 64).total == saved // 8
-    sizes = [estimate_run(each, 8, 1 << 27, None).checkpoint_bytes for each in (adamw, config)]
+    sizes = [estimate_run(each, Devices(8, None, 8), 1 << 27, None).checkpoint_bytes for each in (adamw, config)]
     assert sizes[0] - sizes[1] == saved
     assert muon_flops(config, 8) < 1.05 * muon_flops(config, 1) / 8
 

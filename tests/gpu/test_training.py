@@ -33,6 +33,7 @@ HEALTHY = {
     ],
     "documents": ["compile=true", *DOCUMENTS],
     "recomputed": ["compile=true", "activation_checkpointing=true"],
+    "fsdp in passes": ["engine=fsdp", "engine.reduce_once=true", "micro_batch_size=1", "model.tied=false"],
     "paged": ["shadow.paged=true", "model.tied=false"],
     "on the host": ["shadow.device=host"],
     "exact": ["exact=true", "steps=3", "shadow.every=1", "seq_len=32"],

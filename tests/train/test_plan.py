@@ -27,13 +27,20 @@ def test_qwen3_8b_fits_8_b200s_with_the_shadow_and_not_with_the_twin():
     planned = plan("qwen3_8b", "shadow=step", "--chip", "B200", "--ranks", "8")
     off, step, twin = planned["memory_by_shadow_mode"].values()
     assert (planned["fits"], planned["config"]["backend"], planned["config"]["precision"]) == (True, "cuda", "bf16")
+    assert planned["config"]["activation_checkpointing"] is False
+    assert planned["config"]["engine"] == {"name": "fsdp", "keep_gathered": True, "reduce_once": True, "shard_ranks": 8}
     assert planned["checkpoint_bytes"] == 12 * QWEN3_8B
-    assert 16 * QWEN3_8B / 8 < off["device_bytes"] < step["device_bytes"] < 16 * QWEN3_8B < twin["device_bytes"]
+    assert 16 * QWEN3_8B / 8 < off["device_bytes"] < step["device_bytes"] < 178 * GIB < twin["device_bytes"]
     assert 12 * QWEN3_8B / 8 < step["host_bytes"] <= 16 * GIB
     assert twin["fits"] is False
     at_the_peak = 6 * QWEN3_8B * 1024 * 4096 / 8 / 2250e12
     assert at_the_peak < planned["seconds"]["step"] < 4 * at_the_peak
     assert planned["seconds"]["opening_replays"] <= 120 < planned["seconds"]["until_covered"]
+
+
+def test_a_dry_run_says_what_the_memory_plan_chose():
+    said = dry_run("qwen3_8b", "--chip", "h100", "--ranks", "8").stdout
+    assert re.search(r"recomputes \d+ of 36 layers, gathers weights at each use, reduces gradients in every pass", said)
 
 
 def test_a_replays_cost_does_not_grow_with_the_batch():
@@ -47,7 +54,7 @@ def test_the_keys_that_it_advises_make_a_run_fit(chip):
     settings = ["qwen3_8b", "shadow=twin", "engine=ddp", "micro_batch_size=16", "--chip", chip, "--ranks", "16"]
     planned = plan(*settings)
     assert planned["fits"] is False
-    assert plan(*settings, *re.findall(r"\w+=\w+", planned["advice"]))["fits"] is True
+    assert plan(*settings, *re.findall(r"[\w.]+=\w+", planned["advice"]))["fits"] is True
 
 
 @pytest.mark.parametrize(

@@ -47,8 +47,8 @@ class Bench:
         with world.propagate_errors():
             plan = make_plan(config)
         endless = replace(plan.config, steps=_ENDLESS, shadow=replace(config.shadow, mode="off"))
-        self.plan = replace(plan, config=endless)
-        self.components, self._world = build_components(self.plan, world), world
+        self.components, self._world = build_components(replace(plan, config=endless), world), world
+        self.plan = self.components.plan
         self._metrics = MetricsReader(plan.backend, self.components.clock, [])
         began = time.perf_counter()
         self.components.warm_up()

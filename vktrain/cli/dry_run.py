@@ -17,8 +17,11 @@ from vktrain.model.memory import estimate_memory
 from vktrain.record.directory import RunDirectory
 from vktrain.record.files import plain
 from vktrain.train.build import Plan
-from vktrain.train.estimate import RunEstimate, estimate_run, layout_of
+from vktrain.train.estimate import RunEstimate, estimate_run
+from vktrain.train.memory_plan import Devices, describe_memory_plan, layout_of, plan_memory
 from vktrain.train.resume import plan_run
+
+_CHIPS_PER_NODE = 8
 
 
 def dry_run_outcome(config: Config, ranks: int, chip: str | None) -> Outcome:
@@ -27,9 +30,11 @@ def dry_run_outcome(config: Config, ranks: int, chip: str | None) -> Outcome:
     if absent and config.backend not in ("auto", absent.name):
         raise VktrainError(f"--chip {chip} belongs to backend={absent.name}, not to backend={config.backend}.")
     plan, notes = _plan_offline(config, absent)
-    config, layout, logits_per_chunk = plan.config, layout_of(plan.config, ranks), plan.ops().logits_per_chunk
+    asked, layout, logits_per_chunk = plan.config_on(ranks), layout_of(plan.config, ranks), plan.ops().logits_per_chunk
+    devices = Devices(ranks, absent.chip.memory_bytes if absent else None, min(ranks, _CHIPS_PER_NODE))
+    config = plan_memory(asked, devices, logits_per_chunk) if absent else asked
     memory = estimate_memory(config, ranks, layout.rows, layout.passes, logits_per_chunk)
-    estimate = estimate_run(config, ranks, logits_per_chunk, absent.chip if absent else None)
+    estimate = estimate_run(asked, devices, logits_per_chunk, absent.chip if absent else None)
     tokens = plan.own_steps * config.tokens_per_step
     epochs = expected_epochs(config.data, None if notes else plan.tokenizer, tokens)
     data = {
@@ -57,11 +62,13 @@ def dry_run_outcome(config: Config, ranks: int, chip: str | None) -> Outcome:
         ("", parts),
     ]
     if absent:
+        lines.append(("plan", describe_memory_plan(config, ranks)))
         lines += _on_chip(plan, estimate, f"one {data['chip']}'s {in_bytes(absent.chip.memory_bytes)}")
     else:
-        lines.append(
-            ("", "The libraries and the shadow come on top. --chip plans for an accelerator, with the shadow.")
-        )
+        lines += [
+            ("", "The libraries and the shadow come on top, and a launch fits what is still `auto` to its memory."),
+            ("", "--chip plans for an accelerator, with the shadow."),
+        ]
     lines += [("note", note) for note in notes]
     return Outcome(data, f"{yaml.safe_dump(data['config'], sort_keys=False, allow_unicode=True)}\n{labelled(lines)}")
 

@@ -154,6 +154,20 @@ class OptimizerConfig:
 @dataclass(frozen=True)
 class EngineConfig:
     name: Literal["ddp", "fsdp", "zero1", "zero2", "zero3", "accelerate"] = "ddp"
+    keep_gathered: Literal["auto"] | bool = "auto"
+    reduce_once: Literal["auto"] | bool = "auto"
+    shard_ranks: Literal["auto"] | Count = "auto"
+
+    def __post_init__(self) -> None:
+        for key in ("keep_gathered", "reduce_once", "shard_ranks"):
+            if self.name != "fsdp" and getattr(self, key) != "auto":
+                raise VktrainError(f"engine.{key} is FSDP's, and {self.name} would ignore it. Add engine=fsdp.")
+
+    def shard_size(self, ranks: int) -> int:
+        """How many of a launch's ranks share one copy of the weights."""
+        if self.shard_ranks != "auto" and ranks % self.shard_ranks:
+            raise VktrainError(f"engine.shard_ranks ({self.shard_ranks}) must divide the number of ranks ({ranks}).")
+        return ranks if self.shard_ranks == "auto" else self.shard_ranks
 
     @property
     def shards_weights(self) -> bool:
@@ -209,7 +223,7 @@ class Config:
     compile: Literal["auto"] | bool = "auto"
     deterministic: Literal["auto"] | bool = "auto"
     exact: bool = False
-    activation_checkpointing: bool = False
+    activation_checkpointing: Literal["auto"] | bool | Whole = "auto"
     timeout: Positive = 1800.0
     fault: str | None = None
     model: ModelConfig = ModelConfig()
@@ -223,7 +237,7 @@ class Config:
 
     def __post_init__(self) -> None:
         require_sizes(self)
-        for section in ("optimizer", "shadow", "checkpoint", "eval"):
+        for section in ("optimizer", "engine", "shadow", "checkpoint", "eval"):
             require_sizes(getattr(self, section), f"{section}.")
         require_size("batch_size x seq_len", self.tokens_per_step, "tokens_per_step")
         if (self.optimizer.decay_steps or 0) > self.steps:
@@ -238,6 +252,12 @@ class Config:
     def float_precision(self) -> Precision:
         """The precision of all that is not quantized, once `auto` is resolved."""
         return cast(Precision, self.base_precision if self.recipe else self.precision)
+
+    @property
+    def recomputed_layers(self) -> int:
+        """How many layers, from the first on, run again in the backward pass. None do until `auto` is resolved."""
+        asked = self.activation_checkpointing
+        return 0 if asked == "auto" else self.model.layers if asked is True else min(asked, self.model.layers)
 
     @property
     def last_step(self) -> int:

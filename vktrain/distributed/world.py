@@ -7,7 +7,7 @@ import sys
 import time
 import uuid
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from datetime import timedelta
@@ -90,6 +90,16 @@ class World:
         if self.size > 1 and not dist.is_initialized():
             store = dist.PrefixStore("engine", self.store)
             dist.init_process_group(library, store=store, rank=self.rank, world_size=self.size, timeout=_TIMEOUT)
+
+    def subgroup(self, parts: Sequence[range]) -> dist.ProcessGroup:
+        """The devices' process group for this rank's part of a partition of the ranks. A collective."""
+        groups = [dist.new_group(list(part), _TIMEOUT) for part in parts]
+        return next(group for group, part in zip(groups, parts, strict=True) if self.rank in part)
+
+    def ranks_per_node(self) -> int:
+        """How many ranks each node has, or all ranks if the nodes differ. A collective."""
+        counts = set(self.gather(int(os.environ.get("LOCAL_WORLD_SIZE", self.size))))
+        return min(*counts, self.size) if len(counts) == 1 else self.size
 
     def sum(self, tensor: Tensor) -> Tensor:
         """The sum over ranks, on `tensor`'s device. It may reuse `tensor`'s memory."""

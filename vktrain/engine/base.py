@@ -90,7 +90,10 @@ class Engine:
 
     @contextmanager
     def watch_own_gradients(self, watcher: Callable[[str, Tensor], None]) -> Iterator[None]:
-        """Show `watcher` the gradient of each of this rank's backward passes, before any reduction."""
+        """Show `watcher` the gradient of each of this rank's backward passes, before any reduction.
+
+        It has the dtype in which the engine holds the weight, which may have 16 bits.
+        """
         unhooked = set(self._masters)
 
         # The parameters that get gradients may exist only while their block runs.
@@ -124,11 +127,6 @@ class Engine:
         loss = -(logprobs_BT * micro.weights_BT).sum()
         backward(loss * self.optimizer.loss_scale)
         return loss.detach()
-
-    def _adopt_means(self, means: Mapping[str, Tensor]) -> None:
-        """Turns a library's means over ranks into sums, since token weights already hold the global divisor."""
-        for name, mean in means.items():
-            local(self._masters[name]).grad = mean.mul_(self._world.size)
 
 
 def join_group(args: EngineArgs) -> None:

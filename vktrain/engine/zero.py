@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from vktrain.data.layout import MicroBatch
-from vktrain.distributed.shard import FlatShard
+from vktrain.distributed.shard import FlatShard, local
 from vktrain.engine.base import Engine, EngineArgs, join_group
 from vktrain.errors import SharedError
 from vktrain.model.decoder import Block
@@ -65,7 +65,9 @@ class ZeroEngine(Engine):
         self._finish_step()
         loss = super()._accumulate(micro_batches)
         self._holds_gradients = True
-        self._adopt_means({name: self._gradient(name) for name in self._parameters})
+        for name, master in self._masters.items():
+            # DeepSpeed averages, and token weights already hold the global divisor.
+            local(master).grad = self._gradient(name).mul_(self._world.size)
         return loss
 
     def _pass(self, micro: MicroBatch, is_last: bool) -> Tensor:
@@ -136,5 +138,11 @@ def _settings(args: EngineArgs, stage: int) -> dict[str, Any]:
         "gradient_clipping": 0.0,
         "communication_data_type": "fp32",
         "zero_allow_untested_optimizer": True,
-        "zero_optimization": {"stage": stage, "reduce_bucket_size": bucket, **(gathering if stage == 3 else {})},
+        "zero_optimization": {
+            "stage": stage,
+            "reduce_bucket_size": bucket,
+            # DeepSpeed waits for its stream at the end of a backward pass, before any gradient is read.
+            "overlap_comm": True,
+            **(gathering if stage == 3 else {}),
+        },
     }

@@ -52,6 +52,8 @@ def estimate_memory(
     share = -(-whole // ranks)
     state = optimizer_state_bytes(config)
     state_share = -(-state // ranks)
+    shard = -(-whole // config.engine.shard_size(ranks))
+    is_summed_whole = config.engine.reduce_once is True and passes > 1
     weights, gradients, optimizer = {
         "ddp": (whole, whole, state),
         "accelerate": (whole, whole, state),
@@ -59,10 +61,10 @@ def estimate_memory(
         "zero1": (whole, whole, share + state_share),
         "zero2": (whole, share, share + state_share),
         "zero3": (share, share, state_share),
-        "fsdp": (share, share, state_share),
+        "fsdp": (shard, whole if is_summed_whole else shard, state_share),
     }[engine]
 
-    # Sharded weights are cast again in the backward pass. Otherwise a layer keeps its 16-bit copies.
+    # Sharded weights are gathered for the backward pass. Otherwise a layer keeps its 16-bit copies.
     cast = 0 if size == _FP32 else size
     copies = 0 if engine in _GATHERING else cast
     layers = [tokens * spec.saved_bytes(layer, size) + copies * layer.size for layer in spec.layers]
@@ -70,12 +72,14 @@ def estimate_memory(
     in_chunks = logits > logits_per_chunk and not config.exact
     logit = _FP32 if config.exact else size
     head = tokens * spec.saved_bytes(spec.head, size) + (0 if in_chunks else logit * logits) + cast * spec.head.size
-    kept = len(layers) * tokens * _FP32 * model.width if config.activation_checkpointing else sum(layers)
+    recomputed = config.recomputed_layers
+    kept = recomputed * tokens * _FP32 * model.width + sum(layers[recomputed:])
 
     # A chunk's logits, their gradient, and as much again for what is upcast; and the weight's gradient.
     through_head = 3 * size * logits_per_chunk + _FP32 * spec.head.size if in_chunks else 2 * logit * logits
-    # Going back through a layer takes about half of what the layer keeps, besides computing that again.
-    backward = max(through_head, max(layers) // 2 + (max(layers) if config.activation_checkpointing else 0))
+    # Going back through a layer takes about half of what the layer keeps, besides computing that again, for which a
+    # later layer that was kept has made room.
+    backward = max(through_head, max(layers) // 2 + (max(layers) if recomputed == len(layers) else 0))
     # The update takes the place of the activations.
     backward = max(backward, _muon_bytes(config, ranks) - kept - head)
     in_transit = _in_transit(config, spec, ranks, passes) + quantized_weight_bytes(config, ranks)
@@ -89,7 +93,7 @@ def quantized_weight_bytes(config: Config, ranks: int) -> int:
     sharded model is too large.
     """
     passes = math.ceil(config.batch_size / ranks / (config.micro_batch_size or config.batch_size))
-    if not config.recipe or (passes == 1 and not config.activation_checkpointing):
+    if not config.recipe or (passes == 1 and not config.recomputed_layers):
         return 0
     elements = sum(
         math.prod(layer.weights[key].shape) for layer in model_spec(config.model).layers for key in layer.linears
@@ -157,10 +161,13 @@ def _in_transit(config: Config, spec: ModelSpec, ranks: int, passes: int) -> int
         return (2 if ranks > 1 else 1) * whole + 5 * whole // ranks
     if engine in _GATHERING:
         # A gathered block, the next one, its gradient, and the copy of that which is being reduced.
-        return 4 * largest
+        size = _FP32 if config.float_precision == "fp32" else 2
+        kept = size * sum(layer.size for layer in spec.layers) if config.engine.keep_gathered is True else 0
+        return 4 * largest + kept
     if engine in ("zero1", "zero2"):
-        # The bucket, and the flat copy that DeepSpeed's step makes of this rank's gradients.
-        return largest + whole // ranks
+        # A bucket that is filling, one that is being reduced, and the flat copy that DeepSpeed's step makes of this
+        # rank's gradients.
+        return 2 * largest + whole // ranks
     if ranks > 1 and passes > 1:
         # Until the last pass, gradients add up beside DDP's buckets and not in them.
         return whole

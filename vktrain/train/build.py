@@ -37,9 +37,10 @@ from vktrain.shadow.native.observer import ShadowObserver
 from vktrain.shadow.native.twin import Twin
 from vktrain.train.branch import BranchPoint, Inheritance
 from vktrain.train.data_loader import DataLoader, require_room_for_batches
-from vktrain.train.estimate import layout_of, require_room
+from vktrain.train.estimate import require_room
 from vktrain.train.init_files import InitFiles
 from vktrain.train.initialize import initialize
+from vktrain.train.memory_plan import Devices, layout_of, plan_memory, with_earlier_sums
 from vktrain.train.observers.checkpoint import Checkpointer, Checkpoints, LiveTensors
 from vktrain.train.observers.evaluation import Evaluator, Validator
 from vktrain.train.observers.metrics import MetricsReader
@@ -51,7 +52,10 @@ from vktrain.train.observers.watchdog import Watchdog
 
 @dataclass(frozen=True)
 class Plan:
-    """A config with every `auto` resolved, and what resolving it has loaded. It holds no weights."""
+    """A config with `auto` resolved, and what resolving it has loaded. It holds no weights.
+
+    The keys of the memory plan depend on the devices, and stay `auto` until `build_components`.
+    """
 
     config: Config
     backend: Backend
@@ -79,6 +83,10 @@ class Plan:
         if self.origin:
             return self.config.steps - self.origin.checkpoint.step
         return self.config.steps - (self.stored.inherited_steps if self.stored else 0)
+
+    def config_on(self, ranks: int) -> Config:
+        """The config for so many ranks, with the order of sums of the run that it continues."""
+        return with_earlier_sums(self.config, ranks, self.stored or (self.origin.record if self.origin else None))
 
     def ops(self) -> Ops:
         return self.backend.invariant_ops() if self.config.exact else self.backend.ops()
@@ -181,13 +189,15 @@ def build_components(plan: Plan, world: World) -> Components:
             load_contract()
         if injection:
             injection.require_effect(config, layout)
-        backend.spares_memory = config.activation_checkpointing or config.engine.name not in ("ddp", "accelerate")
+        backend.spares_memory = bool(config.recomputed_layers) or config.engine.name not in ("ddp", "accelerate")
         backend.start(world.local_rank, bool(config.deterministic))
         # Preparing the corpus may take hours.
         plan.attention_kernel()
         require_room_for_batches(config, layout)
-        if memory := backend.memory():
-            require_room(config, world.size, plan.ops().logits_per_chunk, memory.free_bytes)
+        memory = backend.memory()
+    plan = _with_memory_plan(plan, world, memory.free_bytes if memory else None)
+    config = plan.config
+    with world.propagate_errors(), plan.hub.applied():
         corpus = load_corpus(config.data, plan.tokenizer, config.seq_len)
         # A checkpoint that cannot be opened must fail here, where all ranks hear of it.
         if plan.is_fresh and config.model.init:
@@ -253,6 +263,17 @@ def build_observers(
     return observers
 
 
+def _with_memory_plan(plan: Plan, world: World, free_bytes: int | None) -> Plan:
+    """The plan with the same choices on all ranks. Refuses a run that cannot fit. A collective."""
+    free, node = world.gather(free_bytes), world.ranks_per_node()
+    with world.propagate_errors():
+        devices, logits = Devices(world.size, None if None in free else min(free), node), plan.ops().logits_per_chunk
+        config = plan_memory(plan.config_on(world.size), devices, logits)
+        if free_bytes is not None:
+            require_room(config, world.size, logits, free_bytes)
+    return replace(plan, config=config)
+
+
 def _order(plan: Plan, corpus: Corpus) -> DataOrder:
     if plan.stored and plan.stored.order:
         return plan.stored.order
@@ -264,10 +285,11 @@ def _decoder(plan: Plan, injection: Injection | None, world: World, shard: Calla
     config, backend = plan.config, plan.backend
     # One compiled function serves every layer of a kind.
     compile_once = cache(backend.compile)
+    recomputed = {layer.name for layer in model_spec(config.model).layers[: config.recomputed_layers]}
 
     def prepare(block: Block) -> None:
         is_layer = block.spec.role == "layer"
-        block.activation_checkpointing = is_layer and config.activation_checkpointing
+        block.activation_checkpointing = block.spec.name in recomputed
         if config.compile:
             block.training_function = model_spec(config.model).compiled(block.spec, compile_once)
         if config.recipe:

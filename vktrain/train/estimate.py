@@ -10,8 +10,8 @@ from vktrain.data.layout import BatchLayout
 from vktrain.errors import VktrainError, counted, in_bytes
 from vktrain.model.families import model_spec
 from vktrain.model.memory import estimate_memory, muon_dtype, muon_flops, optimizer_state_bytes
-from vktrain.numerics.reference_step import paged_bytes, rows_per_chunk
-from vktrain.shadow.native.cost import ReplayCost, replay_cost, twin_bytes
+from vktrain.shadow.native.cost import ReplayCost, replay_cost
+from vktrain.train.memory_plan import Devices, layout_of, plan_memory, training_bytes, with_engine
 
 _FP32 = 4
 # Assumed: the share of the peak that a training step reaches, and that of FP32's rate.
@@ -51,19 +51,18 @@ class RunEstimate:
     advice: str | None
 
 
-def layout_of(config: Config, ranks: int) -> BatchLayout:
-    return BatchLayout.of(config.batch_size, 1 if config.exact else config.micro_batch_size, ranks)
-
-
-def estimate_run(config: Config, ranks: int, logits_per_chunk: int, chip: ChipSpec | None) -> RunEstimate:
-    """The estimate for each of `ranks` such chips. `config.precision` must be resolved."""
+def estimate_run(config: Config, devices: Devices, logits_per_chunk: int, chip: ChipSpec | None) -> RunEstimate:
+    """The estimate for each of these devices, with their memory plan. `config.precision` must be resolved."""
+    ranks = devices.ranks
     spec, layout = model_spec(config.model), layout_of(config, ranks)
-    step = estimate_memory(config, ranks, layout.rows, layout.passes, logits_per_chunk)
+    plans = {mode: plan_memory(_with_mode(config, mode), devices, logits_per_chunk) for mode in ("off", "step", "twin")}
+    config = plans[config.shadow.mode]
     # Weights and the optimizer's state. Each rank copies its share to the host, and writes it from there.
     stored = _FP32 * spec.parameter_count + optimizer_state_bytes(config)
     footprints = {}
-    for mode in ("off", "step", "twin"):
-        device = _training_bytes(_with_mode(config, mode), ranks, logits_per_chunk)
+    for mode, planned in plans.items():
+        step = estimate_memory(planned, ranks, layout.rows, layout.passes, logits_per_chunk)
+        device = training_bytes(planned, ranks, logits_per_chunk)
         host = max(stored * (2 if mode == "twin" else 1) // ranks, 2 * _FP32 * spec.largest_block)
         if mode != "off":
             cost = replay_cost(config, layout, logits_per_chunk, chip.memory_bytes - device if chip else None)
@@ -71,11 +70,12 @@ def estimate_run(config: Config, ranks: int, logits_per_chunk: int, chip: ChipSp
             device += cost.recorded_bytes + max(0, cost.working_bytes - step.activations - step.buffers)
             host += cost.downloaded_bytes + (_FP32 * spec.parameter_count if mode == "twin" and ranks > 1 else 0)
         footprints[mode] = Footprint(device, _LIBRARY_BYTES + host, device <= chip.memory_bytes if chip else None)
+    step = estimate_memory(config, ranks, layout.rows, layout.passes, logits_per_chunk)
     cost = replay_cost(config, layout, logits_per_chunk, chip.memory_bytes - step.total if chip else None)
     own = footprints[config.shadow.mode]
     advice = None
     if chip and not own.fits:
-        watching = own.device_bytes - _training_bytes(config, ranks, logits_per_chunk)
+        watching = own.device_bytes - training_bytes(config, ranks, logits_per_chunk)
         advice = _advice(config, ranks, logits_per_chunk, chip.memory_bytes - watching)
     timing = _timing(config, layout, cost, chip) if chip else None
     return RunEstimate(footprints, stored * (2 if config.shadow.mode == "twin" else 1), cost, timing, advice)
@@ -83,53 +83,54 @@ def estimate_run(config: Config, ranks: int, logits_per_chunk: int, chip: ChipSp
 
 def require_room(config: Config, ranks: int, logits_per_chunk: int, free_bytes: int) -> None:
     """Refuses a run that cannot fit. Fused kernels keep less than the estimate, so half of the activations count."""
-    if _training_bytes(config, ranks, logits_per_chunk, activation_share=0.5) > free_bytes:
-        needed = _training_bytes(config, ranks, logits_per_chunk)
+    if training_bytes(config, ranks, logits_per_chunk, activation_share=0.5) > free_bytes:
+        needed = training_bytes(config, ranks, logits_per_chunk)
         raise VktrainError(
             f"this run needs about {in_bytes(needed)} on each rank's device, and {in_bytes(free_bytes)} are free.\n"
             + _advice(config, ranks, logits_per_chunk, free_bytes)
         )
 
 
-def _training_bytes(config: Config, ranks: int, logits_per_chunk: int, activation_share: float = 1) -> int:
-    """The device's peak with the twin, if there is one, and without replays, which give way."""
-    spec, layout = model_spec(config.model), layout_of(config, ranks)
-    step = estimate_memory(config, ranks, layout.rows, layout.passes, logits_per_chunk)
-    state, passing = step.weights + step.gradients + step.optimizer, step.activations + step.buffers
-    if config.shadow.mode == "twin":
-        rows = rows_per_chunk(config.seq_len, layout.rows)
-        state, passing = state + twin_bytes(config), max(passing, paged_bytes(spec, rows, rows, config.seq_len, 0))
-    return state + int(activation_share * passing)
-
-
 def _advice(config: Config, ranks: int, logits_per_chunk: int, room: int) -> str:
     """Names keys, the least costly first, until the run fits in `room`."""
-    keys, needed = {}, _training_bytes(config, ranks, logits_per_chunk)
-    for key, value, changed in _savings(config, ranks):
-        candidate = replace(config, **changed)
-        if (less := _training_bytes(candidate, ranks, logits_per_chunk)) < 0.98 * needed:
-            config, needed, keys[key] = candidate, less, value
+    keys, needed = {}, training_bytes(config, ranks, logits_per_chunk)
+    for key, value in _savings(config, ranks):
+        candidate = _with_key(config, key, value)
+        if (less := training_bytes(candidate, ranks, logits_per_chunk)) < 0.98 * needed:
+            config, needed, keys[key] = candidate, less, str(value).lower()
         if keys and needed <= room:
             return f"With {' '.join(map('='.join, keys.items()))}, training needs about {in_bytes(needed)}."
     sharded = replace(config, engine=EngineConfig("fsdp"), exact=False)
     counts = (ranks << doublings for doublings in range(1, 11))
-    enough = next((n for n in counts if _training_bytes(sharded, n, logits_per_chunk) <= room), None)
+    enough = next((n for n in counts if training_bytes(sharded, n, logits_per_chunk) <= room), None)
     if enough is None:
         return "No key makes it fit. Lower seq_len, or choose a smaller model."
     keys["engine"] = "fsdp"
+    if "engine.shard_ranks" in keys:
+        keys["engine.shard_ranks"] = str(enough)
     return f"It would fit on {counted(enough, 'rank')}, with {' '.join(map('='.join, keys.items()))}."
 
 
-def _savings(config: Config, ranks: int) -> Iterator[tuple[str, str, dict[str, Any]]]:
-    """Each key, with its value and the fields that it changes."""
+def _savings(config: Config, ranks: int) -> Iterator[tuple[str, object]]:
+    """Each key with a value that may need less memory."""
     if config.shadow.mode == "twin":
-        yield "shadow", "step", {"shadow": _with_mode(config, "step").shadow}
-    if not config.exact:
-        yield "engine", "fsdp", {"engine": EngineConfig("fsdp")}
+        yield "shadow", "step"
+    if config.engine.name == "fsdp":
+        yield from {"engine.reduce_once": False, "engine.keep_gathered": False, "engine.shard_ranks": ranks}.items()
+    elif not config.exact:
+        yield "engine", "fsdp"
     rows = layout_of(config, ranks).rows
-    for size in (rows >> halvings for halvings in range(1, rows.bit_length())):
-        yield "micro_batch_size", str(size), {"micro_batch_size": size}
-    yield "activation_checkpointing", "true", {"activation_checkpointing": True}
+    for halvings in range(1, rows.bit_length()):
+        yield "micro_batch_size", rows >> halvings
+    yield "activation_checkpointing", True
+
+
+def _with_key(config: Config, key: str, value: Any) -> Config:
+    if key == "shadow":
+        return _with_mode(config, value)
+    if key.startswith("engine"):
+        return with_engine(config, **{key.partition(".")[2] or "name": value})
+    return replace(config, **{key: value})
 
 
 def _with_mode(config: Config, mode: str) -> Config:
@@ -140,7 +141,7 @@ def _timing(config: Config, layout: BatchLayout, cost: ReplayCost, chip: ChipSpe
     spec, fp32_rate = model_spec(config.model), _FP32_UTILIZATION * chip.fp32_flops
     flops = spec.flops_per_token(config.seq_len) * config.seq_len * layout.rows * layout.passes
     rate = fp32_rate if config.float_precision == "fp32" else _UTILIZATION * chip.peak_flops
-    step = flops * (4 / 3 if config.activation_checkpointing else 1) / rate
+    step = flops * (1 + config.recomputed_layers / len(spec.layers) / 3) / rate
     step += muon_flops(config, layout.ranks) / (fp32_rate if muon_dtype(config).itemsize == _FP32 else rate)
     device = cost.reference_flops / chip.fp32_flops + cost.rerun_flops / rate + cost.elementwise_bytes / chip.bandwidth
     host = cost.downloaded_bytes / _COPY_RATE + 2 * _BLOCK_SECONDS * len(spec.blocks)

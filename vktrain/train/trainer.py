@@ -20,6 +20,7 @@ from vktrain.report import write_run_report
 from vktrain.train.branch import repeats
 from vktrain.train.build import Components, build_components, build_observers
 from vktrain.train.loop import train
+from vktrain.train.memory_plan import describe_memory_plan
 from vktrain.train.observers.metrics import DivergedError, MetricsReader, MetricsRow
 from vktrain.train.observers.signals import SignalHandler
 from vktrain.train.observers.watchdog import Watchdog
@@ -59,7 +60,7 @@ def train_run(config: Config, world: World, on_row: Callable[[MetricsRow], None]
             return run.concluded
         sinks: list[Callable[[MetricsRow], None]] = []
         if world.is_main_process:
-            trackers = held.enter_context(tracking(plan.config, run.directory, run.start))
+            trackers = held.enter_context(tracking(components.plan.config, run.directory, run.start))
             sinks = [lambda row: run.directory.append(METRICS, [row]), on_row, trackers]
         trainer = Trainer(components, run, signals, MetricsReader(plan.backend, components.clock, sinks))
         with trainer.watchdog.watching():
@@ -207,6 +208,8 @@ def _announce(components: Components) -> None:
     plan, config, ranks = components.plan, components.plan.config, counted(components.world.size, "rank")
     layers = f"eager, because {plan.eager_because}" if plan.eager_because else "compiled"
     log.info(f"{plan.parameters:,} parameters on {config.backend}, {ranks}, {config.precision}, {layers}")
+    if config.recomputed_layers or config.engine.name == "fsdp":
+        log.info(f"the memory plan {describe_memory_plan(config, components.world.size)}")
     if config.recipe:
         log.info(components.plan.describe_recipe())
     work = f"{counted(config.steps, 'step')} of {config.tokens_per_step:,} tokens"

@@ -13,7 +13,7 @@ from vktrain.numerics.contract import load_contract
 from vktrain.record.conformance import PeakMemory, Shape
 from vktrain.shadow.native.context import shadow_device
 from vktrain.train.build import Plan, make_plan
-from vktrain.train.estimate import layout_of
+from vktrain.train.memory_plan import layout_of
 from vktrain.verify.cost import PROCESS_BYTES, real_size_cost, small_cells_cost
 
 log = logging.getLogger(__name__)

@@ -68,7 +68,7 @@ class StepCheck(Check):
         def note_gradient(name: str, gradient: Tensor) -> None:
             if len(self._passes) == due.micro_batch + 1:
                 with self.context.clock.charge("replay"):
-                    self._gradients[name] = self._gradients.get(name, 0) + self._sampled(name, gradient)
+                    self._gradients[name] = self._gradients.get(name, 0) + self._sampled(name, gradient).float()
 
         hooks.enter_context(engine.model.register_forward_hook(note_pass))
         if due.wiring:

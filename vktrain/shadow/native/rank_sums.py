@@ -22,11 +22,12 @@ class RankSumMeter:
     def __init__(self, context: ShadowContext) -> None:
         self._engine, self._world, size = context.engine, context.world, load_contract().sampling.spot_elements
         blocks = context.engine.model.spec.blocks.values() if context.world.size > 1 else ()
-        #: The blocks that it watches, each by its first weight.
+        #: The blocks that it watches, each by its first matrix of its own. An engine may reduce vectors apart, and
+        #: the invariants hold those to the matrices.
         self.blocks = [block.name for block in blocks]
         self._samples: dict[str, tuple[int, ElementSample]] = {}
         for row, block in enumerate(blocks):
-            key, weight = next(iter(block.weights.items()))
+            key, weight = min(block.weights.items(), key=lambda item: (bool(item[1].tied_to), len(item[1].shape) < 2))
             elements = math.prod(weight.shape)
             self._samples[block.parameter(key)] = row, ElementSample(0, math.ceil(elements / size) | 1, elements)
         # The sum of this rank's passes, the sum of their sizes, and what the optimizer consumes.
@@ -52,5 +53,5 @@ class RankSumMeter:
     def _add(self, name: str, gradient: Tensor) -> None:
         if name in self._samples:
             row, sample = self._samples[name]
-            term = sample.of(gradient)
+            term = sample.of(gradient).float()
             self._sums_3NS[:2, row, : len(sample)] += torch.stack((term, term.abs()))

@@ -80,7 +80,8 @@ class GatherCheck(Check):
 
     def __init__(self, context: ShadowContext) -> None:
         super().__init__(context)
-        self._used: dict[str, Tensor] = {}
+        #: For each block, the fingerprint of its weights, and the dtype that each was gathered in.
+        self._used: dict[str, tuple[Tensor, dict[str, torch.dtype]]] = {}
 
     def before_step(self, due: Round, hooks: ExitStack) -> None:
         for name in due.blocks:
@@ -88,13 +89,12 @@ class GatherCheck(Check):
             hooks.enter_context(block.register_forward_pre_hook(partial(self._note, name, due.activity)))
 
     def before_update(self, due: Round, loss: Tensor) -> list[Observation]:
-        engine = self.context.engine
-        gathered = (
-            fingerprint_of(engine.model.spec.blocks[name].select(engine.weights()).values()) for name in due.blocks
-        )
-        return [
-            agreement(name, bool(self._used[name] == right)) for name, right in zip(due.blocks, gathered, strict=True)
-        ]
+        engine, observations = self.context.engine, []
+        for name in due.blocks:
+            (used, dtypes), weights = self._used[name], engine.model.spec.blocks[name].select(engine.weights())
+            right = fingerprint_of(weight.to(dtypes[key]) for key, weight in weights.items())
+            observations.append(agreement(name, bool(used == right)))
+        return observations
 
     def forget(self) -> None:
         self._used = {}
@@ -102,4 +102,5 @@ class GatherCheck(Check):
     def _note(self, name: str, activity: str, block: nn.Module, inputs: object) -> None:
         if name not in self._used:
             with self.context.clock.charge(activity):
-                self._used[name] = fingerprint_of(block.parameters())
+                dtypes = {key: weight.dtype for key, weight in block.named_parameters()}
+                self._used[name] = fingerprint_of(block.parameters()), dtypes
