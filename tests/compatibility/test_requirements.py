@@ -7,6 +7,7 @@ from importlib import metadata
 import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
+from packaging.version import Version
 
 from tests.harness import ROOT
 
@@ -54,3 +55,11 @@ def test_the_versions_that_the_tests_run_on_are_admitted():
 
 def test_pip_may_not_choose_the_tokenizers_that_has_no_trainers():
     assert list(REQUIRED["tokenizers"].specifier.filter(["0.23.3", "1.0.0"])) == ["0.23.3"]
+
+
+@pytest.mark.parametrize("name", ["torch", "deepspeed", "torchao"])
+def test_pip_may_not_choose_the_next_release_of_a_library_whose_internals_are_used(name):
+    extras = [Requirement(each) for extra in PROJECT["optional-dependencies"].values() for each in extra]
+    (admitted,) = (each.specifier for each in (*REQUIRED.values(), *extras) if each.name == name)
+    tested = Version(metadata.version(name))
+    assert list(admitted.filter([tested.public, f"{tested.major}.{tested.minor + 1}"])) == [tested.public]
