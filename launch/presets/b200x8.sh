@@ -2,5 +2,5 @@
 backend=cuda
 ranks=8
 sbatch_options=(--gpus-per-node="${RANKS_PER_NODE:-$ranks}")
-# The largest micro-batches with which the memory plan recomputes nothing. A model that fits a GPU is not sharded.
+# By the memory plan, these recompute nothing and leave room for the shadow. A model that fits a GPU is not sharded.
 tuned=(vkore_325m:micro_batch_size=32 llama_1b:engine=ddp llama_1b:micro_batch_size=16)

@@ -132,6 +132,8 @@ def test_the_shadow_judges_the_compiled_softmax(tmp_path, monkeypatch, factor, f
     shadow = train(tmp_path, *WATCHED, "compile=true", "model.vocab_size=1024", "data.tokenizer=bytes").shadow
     assert [(finding.check, finding.where, finding.direction) for finding in shadow.findings[:1]] == found
     assert shadow.verdict == ("fail" if found else "pass")
+    for finding in shadow.findings[:1]:
+        assert "with_compiled_softmax(candidate" in (tmp_path / finding.capsule / "reproduce.py").read_text()
 
 
 def test_a_kernel_that_breaks_the_graph_still_runs_and_is_reported_once(monkeypatch, caplog):

@@ -102,7 +102,11 @@ def script_for_site(site: CallSite) -> dict[str, str]:
     if site.op:
         source, count = re.subn(r"\bself\b", "default_ops", source)
         return _files(decorator + source, [*helpers, *["default_ops"] * bool(count)])
-    return _files(decorator + source, helpers, (function.__module__, function.__name__))
+    root, wrapper = (function.__module__, function.__name__), "with_compiled_softmax"
+    if site.compiled and site.block.role == "head":
+        source += f"\n\n\ncandidate = {wrapper}(candidate, torch.compile)"
+        return _files(source, [*helpers, wrapper], root, ("vktrain.backend.head", wrapper))
+    return _files(decorator + source, helpers, root)
 
 
 def script_for_torch(is_attention: bool) -> dict[str, str]:
