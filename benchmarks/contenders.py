@@ -17,11 +17,22 @@ from vktrain.train.build import Plan
 Timed = Callable[[int], float]
 
 
-def llama(config: Config) -> tuple[nn.Module, Callable[[nn.Module, Tensor], Tensor]]:
+def llama(config: Config, kind: str) -> tuple[nn.Module, Callable[[nn.Module, Tensor], Tensor]]:
     import transformers
 
     shape = config.model
-    llama_config = transformers.LlamaConfig(
+    experts = {
+        "num_experts": shape.experts,
+        "num_experts_per_tok": shape.experts_per_token,
+        "moe_intermediate_size": shape.expert_width,
+        "mlp_only_layers": list(shape.dense_layers),
+        "norm_topk_prob": shape.normalize_gates,
+        # It is spared the balancing loss.
+        "experts_implementation": "eager" if kind.endswith("loop") else "grouped_mm",
+    }
+    family = "Qwen3Moe" if shape.experts else "Llama"
+    llama_config = getattr(transformers, f"{family}Config")(
+        **experts if shape.experts else {},
         vocab_size=shape.vocab_size,
         hidden_size=shape.width,
         intermediate_size=shape.ffn,
@@ -38,7 +49,7 @@ def llama(config: Config) -> tuple[nn.Module, Callable[[nn.Module, Tensor], Tens
         ids_BT = windows_BW[:, :-1].contiguous()
         return model(input_ids=ids_BT, labels=ids_BT).loss
 
-    return transformers.LlamaForCausalLM(llama_config), loss
+    return getattr(transformers, f"{family}ForCausalLM")(llama_config), loss
 
 
 class PlainLayer(nn.Module):
@@ -96,7 +107,7 @@ def plain(config: Config) -> tuple[nn.Module, Callable[[nn.Module, Tensor], Tens
 def peer(kind: str, plan: Plan, bf16: bool, compiled: bool) -> Timed:
     config, device = plan.config, plan.backend.device
     with device:
-        model, loss_of = {"transformers": llama, "plain": plain}[kind](config)
+        model, loss_of = plain(config) if kind == "plain" else llama(config, kind)
     settings = config.optimizer
     optimizer = torch.optim.AdamW(model.parameters(), settings.lr / 10, (settings.beta1, settings.beta2), fused=True)
     forward: nn.Module = torch.compile(model) if compiled else model  # type: ignore[assignment]

@@ -1,4 +1,4 @@
-"""Tokens per second and peak memory of vktrain beside transformers' Llama and a plain compiled PyTorch loop.
+"""Tokens per second and peak memory of vktrain beside the same model in transformers and in plain compiled PyTorch.
 
     python benchmarks/peers.py [--rounds N] [RECIPE] [key=value ...]
 
@@ -67,11 +67,13 @@ def one_round(name: str, worker: "subprocess.Popen[str]") -> tuple[float, int]:
     return json.loads(worker.stdout.readline() or sys.exit(f"{name} ended with code {worker.wait()}"))
 
 
-def peers_on(backend: Backend) -> list[str]:
+def peers_on(backend: Backend, has_experts: bool) -> list[str]:
     # Without instructions for it, a BF16 step of a peer takes minutes. On a GPU nobody trains in FP32.
     precisions = ["bf16"] * (backend.precisions()[0] == "bf16") + ["fp32"] * (backend.name == "cpu")
     peers = [f"transformers {precision} {mode}" for precision in precisions for mode in ("eager", "compiled")]
-    peers.append(f"plain {precisions[0]} compiled")
+    # transformers computes its experts by a grouped matmul, or in a loop.
+    in_a_loop = [f"transformers-loop {precision} eager" for precision in precisions]
+    peers += in_a_loop if has_experts else [f"plain {precisions[0]} compiled"]
     return peers + [f"{name} tuned" for name in peers if backend.name == "cpu"]
 
 
@@ -110,7 +112,9 @@ def main() -> None:
 
     plan = make_plan(config)
     backend = plan.backend
-    others = [name for name in (*peers_on(backend), BOUND) if not any(word in name for word in args.without)]
+    has_experts = bool(config.model.experts)
+    every = [*peers_on(backend, has_experts), *[BOUND] * (not has_experts)]
+    others = [name for name in every if not any(word in name for word in args.without)]
     workers = {}
     for name in ("vktrain", *others):
         command = [sys.executable, __file__, *sys.argv[1:], "--serve", name]

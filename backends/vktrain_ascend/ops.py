@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vktrain.backend import Ops
+from vktrain.backend import Ops, grouped_linear_by
 
 # Values of `sparse_mode`.
 _MASK_AS_GIVEN, _CAUSAL_TOP_LEFT, _CAUSAL_BOTTOM_RIGHT = 0, 2, 3
@@ -45,6 +45,12 @@ class AscendOps(Ops):
         # The variable-length layout would need the documents' ends on the host, and so stall every layer.
         return _fusion_attention(q, k, v, _document_mask_B1TS(segments, q.shape[2]), _MASK_AS_GIVEN)
 
+    def grouped_linear(self, x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+        # The kernel takes no list of one group.
+        if len(weight) == 1:
+            return super().grouped_linear(x, weight, ends)
+        return grouped_linear_by(x, weight, ends.long(), _grouped_matmul)
+
     def _masked_attention(self, q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tensor:
         return _fusion_attention(q, k, v, ~visible, _MASK_AS_GIVEN)
 
@@ -59,6 +65,14 @@ class _JoinHalves(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, ...]:
         return gradient.chunk(2, dim=-1)
+
+
+def _grouped_matmul(a: Tensor, b: Tensor, ends: Tensor, sums_over_rows: bool) -> Tensor:
+    import torch_npu
+
+    # `split_item` asks for one result, `group_type` names the axis that is cut, and the list is of running totals.
+    a, how = (a.T, {"split_item": 3, "group_type": 2}) if sums_over_rows else (a, {"split_item": 2, "group_type": 0})
+    return torch_npu.npu_grouped_matmul([a], [b], group_list=ends, group_list_type=0, **how)[0]
 
 
 def _are_halves(first: Tensor, second: Tensor) -> bool:

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from vktrain.backend import DTYPES, Ops, integer_matmul
+from vktrain.backend import DTYPES, Ops, fits_grouped_mm, grouped_linear_by, integer_matmul
 from vktrain_cpu import host
 from vktrain_cpu.allocator import merge_free_blocks
 from vktrain_cpu.attention import TiledAttention
@@ -67,6 +67,11 @@ class CpuOps(Ops):
         if a.dtype == torch.int8 and multiplies_integers(self):
             return integer_matmul(a, a_scales, b, b_scales).to(DTYPES[dtype])
         return super().scaled_matmul(a, a_scales, b, b_scales, dtype)
+
+    def grouped_linear(self, x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+        if fits_grouped_mm(weight):
+            return grouped_linear_by(_for_matmul(x), _for_matmul(weight), ends).to(x.dtype)
+        return super().grouped_linear(x, weight, ends)
 
     def _masked_attention(self, q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tensor:
         return super()._masked_attention(q.float(), k.float(), v.float(), visible).to(q.dtype)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from vktrain.backend import DTYPES, Ops
+from vktrain.backend import DTYPES, Ops, fits_grouped_mm, grouped_linear_by
 from vktrain_cuda import flex, quantized
 
 AttentionKernel = Literal["auto", "cudnn", "flash", "efficient", "flex", "math"]
@@ -57,6 +57,9 @@ class CudaOps(Ops):
 
     def scaled_matmul(self, a: Tensor, a_scales: Tensor, b: Tensor, b_scales: Tensor, dtype: str) -> Tensor:
         return quantized.scaled_matmul(a, a_scales, b, b_scales, DTYPES[dtype], self._is_blackwell)
+
+    def grouped_linear(self, x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+        return (grouped_linear_by if fits_grouped_mm(weight) else super().grouped_linear)(x, weight, ends)
 
     def _masked_attention(self, q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tensor:
         with _trying_first(self._kernel if self._kernel in _SDPA else None):

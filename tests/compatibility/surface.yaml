@@ -7,7 +7,7 @@ vktrain.Shadow: ["Shadow(model, optimizer, every=100, reference=None, out=None, 
 vktrain.ShadowCallback: ["ShadowCallback(every=100, reference=None, out=None, budget=0.05, on_fail='warn')",
   findings, reason, unchecked, verdict]
 vktrain.backend: [BF16, DTYPES, FP16, FP32, Accumulator, Backend, ChipSpec, InvariantOps, Memory, NumberFormat,
-  OpFormats, Ops, VktrainError, integer_matmul]
+  OpFormats, Ops, VktrainError, fits_grouped_mm, grouped_linear_by, integer_matmul]
 vktrain.backend.Accumulator: ['Accumulator(mantissa_bits, terms=None)', mantissa_bits, terms]
 vktrain.backend.Backend: ['attention_kernel(q, k, segments)', chips, compile(block), compile_pays_from_flops, counters(), deterministic_by_default,
   device, download(tensor), 'formats(op, dtype)', full_precision(), fused_optimizer, invariant_ops(),
@@ -22,10 +22,11 @@ vktrain.backend.NumberFormat: ['NumberFormat(exponent_bits, mantissa_bits, subno
   mantissa_bits, subnormals]
 vktrain.backend.OpFormats: ['OpFormats(operands, result, accumulator=None)', accumulator, operands, result]
 vktrain.backend.Ops: ['add_bias(x, bias)', 'attention(q, k, v, segments=None)', 'embedding(ids, weight)',
-  'linear(x, weight)', 'linear_logprobs(x, weight, targets)', logits_per_chunk, 'quantize(x, numbers,
-    scaling)', 'rms_norm(x, weight, eps)', 'rope(x, cos, sin)', 'scaled_matmul(a, a_scales, b, b_scales,
-    dtype)', 'sliding_window_attention(q, k, v, segments, window)', 'swiglu(gate, up)', 'token_logprobs(logits,
-    targets)', vocabulary_multiple]
+  'grouped_linear(x, weight, ends)', 'linear(x, weight)', 'linear_logprobs(x, weight, targets)', logits_per_chunk,
+  'quantize(x, numbers, scaling)', 'rms_norm(x, weight, eps)', 'rope(x, cos, sin)',
+  'router_softmax(logits, balancing)', 'scaled_matmul(a, a_scales, b, b_scales, dtype)',
+  'sliding_window_attention(q, k, v, segments, window)', 'swiglu(gate, up)', 'token_logprobs(logits, targets)',
+  'top_k(scores, k)', vocabulary_multiple]
 vktrain.backend.VktrainError: []
 vktrain_ascend: [AscendBackend, AscendOps]
 vktrain_cpu: [CpuBackend, CpuOps]
@@ -61,32 +62,34 @@ options of backend=emulated: [format, rounding=nearest|away|truncate, flush_to_z
 options of backend=rebellions: []
 names for data=: [stdlib]
 names for engine=: [accelerate, ddp, fsdp, zero1, zero2, zero3]
-names for model=: [325m, 46m, llama_1b, qwen3_8b, tiny]
+names for model=: [325m, 46m, llama_1b, qwen3_30b_a3b, qwen3_8b, tiny]
 names for optimizer=: [adamw, muon]
 names for shadow=: ['off', step, twin]
 names for fault=: [backward_shrink, backward_clip, gradient_underflow, truncating_matmul, narrow_accumulator,
   attention_dq_zero, attention_stale_stats, attention_strided_grad, attention_batch_only, attention_not_causal,
   attention_unscaled, norm_backward, logprob_first_weight, rope_bf16_angles, compiled_stale_grad, bit_flip,
-  untied_head, mean_of_means, stale_gradients, labels_shifted_twice, divided_twice, small_tensor_reduce,
-  bf16_reduce, unsynced_accumulation, clip_on_one_rank, bf16_masters, detached_optimizer, transposed_update,
+  untied_head, mean_of_means, stale_gradients, labels_shifted_twice, divided_twice, small_tensor_reduce, bf16_reduce,
+  unsynced_accumulation, clip_on_one_rank, bf16_masters, detached_optimizer, transposed_update,
   muon_not_orthogonalized, muon_partly_reduced, muon_update_clipped, muon_per_micro_batch, muon_fused_whole,
   muon_by_shard, scaled_matmul_shrink, fp8_gradient_format, stale_quantized_weight, scales_wrong_axis,
-  truncating_cast, narrow_scaled_accumulator]
-recipes: [llama_1b, quickstart, qwen3_8b, twin_tinystories, verify_qwen3_8b, vkore_325m, vkore_46m]
+  truncating_cast, narrow_scaled_accumulator, router_gradient_lost, balancing_gradient_lost,
+  balancing_gradient_scaled, uninitialized_rows, wrong_expert, clip_without_experts]
+recipes: [llama_1b, quickstart, qwen3_30b_a3b, qwen3_8b, twin_tinystories, verify_qwen3_8b, vkore_325m, vkore_46m]
 presets of the launchers: [ascend910bx8, b200x8, cpu, h100x8, rebellionsx32]
 environment variables: [VKTRAIN_CACHE, VKTRAIN_TRACEBACK]
-train --dry-run --json: [config, parameters, tokens, epochs, ranks, memory_per_rank_bytes, eager_because,
-  notes, chip, fits, memory_by_shadow_mode, checkpoint_bytes, replay, seconds, advice]
+train --dry-run --json: [config, parameters, active_parameters, tokens, epochs, ranks, memory_per_rank_bytes,
+  eager_because, notes, chip, fits, memory_by_shadow_mode, checkpoint_bytes, replay, seconds, advice]
 verify --dry-run --json: [config, parameters, shape, device_bytes, host_bytes]
 backends of backends --json: [name, package, usable, reason, tested_on]
 keys of train: [out, branch_from, seed, steps, stop_at, seq_len, batch_size, micro_batch_size, backend,
   precision=auto|bf16|fp16|fp32|fp8|fp8_rowwise|mxfp8|int8, base_precision=auto|bf16|fp16|fp32, compile=auto|true|false,
   deterministic=auto|true|false, exact, activation_checkpointing=auto|true|false, timeout, fault, model, data, optimizer,
   engine, shadow, checkpoint, eval, track]
-keys of train, under model: [layers, width, heads, kv_heads, head_size, ffn, vocab_size, qk_norm, tied,
-  rope_theta, norm_eps, init_std, init, init_revision, init_sha256, mask_documents, end_of_document, qkv_bias,
-  sliding_window, full_attention_layers, rope_scaling=linear|llama3|yarn, rope_factor, rope_original_length,
-  rope_low_freq_factor, rope_high_freq_factor, rope_beta_fast, rope_beta_slow, rope_truncate, rope_attention_factor]
+keys of train, under model: [layers, width, heads, kv_heads, head_size, ffn, vocab_size, qk_norm, tied, rope_theta,
+  norm_eps, init_std, init, init_revision, init_sha256, mask_documents, end_of_document, qkv_bias, sliding_window,
+  full_attention_layers, rope_scaling=linear|llama3|yarn, rope_factor, rope_original_length, rope_low_freq_factor,
+  rope_high_freq_factor, rope_beta_fast, rope_beta_slow, rope_truncate, rope_attention_factor, experts,
+  experts_per_token, expert_ffn, dense_layers, normalize_gates, balancing_weight]
 keys of train, under data: [train, eval, weights, tokenizer, text_field, on_bad=error|skip, eval_windows,
   cache, max_tokens=auto|all, workers]
 keys of train, under optimizer: [lr, beta1, beta2, eps, weight_decay, clip, warmup_steps, decay=cosine|linear|constant,
@@ -118,9 +121,9 @@ run.json, under audit: [checked, seen]
 run.json, under hub: [kind=model|dataset, name, revision, commit, patterns, files]
 eval.json: [step, losses, twin]
 eval.json, under twin: [step, losses, twin_losses]
-summary.json: [status=finished|interrupted|failed, steps, world_size, engine, backend, parameters, out,
-  precision, compiled, loss, eval_loss, tokens_per_s, weights_sha256, fault, error, diverged_at, signal,
-  counters, shadow, skipped_steps, eval_loss_by_source, quantization]
+summary.json: [status=finished|interrupted|failed, steps, world_size, engine, backend, parameters, out, precision,
+  compiled, loss, eval_loss, tokens_per_s, weights_sha256, fault, error, diverged_at, signal, counters, shadow,
+  skipped_steps, eval_loss_by_source, quantization, expert_load]
 summary.json, under shadow: [verdict=pass|fail|inconclusive|unchecked, reason, checks, overhead, pearson,
   findings, notes, coverage, contract_sha256, twin, depths]
 summary.json, under shadow.findings: [step, check, op, direction=forward|backward, where, rank, message,
@@ -130,7 +133,8 @@ summary.json, under shadow.depths: [steps, invariants, spot_checks, replays, lon
 summary.json, under quantization: [base_precision, emulated, kernel, step, products]
 summary.json, under quantization.products: [layer, weight, product=out|dx|dweight, error, saturated, vanished]
 summary.json, under shadow.coverage: [rounds, first_step, last_step, ranks, checked, unchecked]
-summary.json, under shadow.twin: [steps, mean_gap, max_gap, eval_loss, windows, difference, se, seconds]
+summary.json, under shadow.twin: [steps, mean_gap, max_gap, eval_loss, windows, difference, se, seconds,
+  routing_differs]
 compare --json: [verdict=not-twins|different|inconclusive|consistent|equivalent, headline, reason, remedies,
   kind=runs|models|logs, candidate, reference, checks, trajectory, grad_norm, paired, notes, margin, limits,
   trajectory_seed, pairs, equivalence, differences, scored_on, summary, largest_loss_gap, largest_grad_norm_gap]

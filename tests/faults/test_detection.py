@@ -8,7 +8,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from tests.harness import TEXT, column, launch_each, train
-from tests.support.faults import PLUGIN_TRUTH, TRUTH, in_bf16
+from tests.support.faults import PLUGIN_TRUTH, TRUTH, cause, in_bf16
 from vktrain.errors import VktrainError
 from vktrain.faults.injection import FAULTS
 from vktrain.faults.kernels import tamper
@@ -18,11 +18,6 @@ from vktrain_cpu import CpuOps
 
 WATCHED = ["shadow=step", "steps=3", "precision=bf16"]
 ON_ONE_RANK = [name for name, fault in FAULTS.items() if not {"ranks", "compile"} & set(fault.needs)]
-
-
-def cause(summary):
-    first = summary.shadow.findings[0]
-    return " ".join(filter(None, (first.check, first.op, first.direction)))
 
 
 def test_the_benchmark_knows_every_fault():

@@ -24,6 +24,8 @@ REHEARSED = ("attention_dq_zero", "logprob_first_weight")
         "precision=fp32",
         "precision=bf16 exact=true",
         "precision=bf16 compile=true model.head_size=256 model.qk_norm=true seq_len=256",
+        "precision=bf16 compile=true model.experts=16 model.experts_per_token=4",
+        "precision=fp32 model.experts=4",
     ],
 )
 def test_verify_passes(tmp_path, settings):

@@ -96,7 +96,14 @@ def test_neither_the_shadow_nor_a_resume_changes_a_bit(tmp_path, compiled):
 
 
 @pytest.mark.parametrize(
-    "settings", [["compile=true"], ["precision=fp16"], ["optimizer=muon"], ["compile=true", "seq_len=512", *DOCUMENTS]]
+    "settings",
+    [
+        ["compile=true"],
+        ["compile=true", "model.experts=8"],
+        ["precision=fp16"],
+        ["optimizer=muon"],
+        ["compile=true", "seq_len=512", *DOCUMENTS],
+    ],
 )
 def test_a_step_never_waits_for_the_device_or_compiles_again(settings, monkeypatch):
     monkeypatch.setattr("vktrain_cuda.backend.logits_per_chunk", lambda memory_bytes: 64 * 1027)

@@ -111,7 +111,7 @@ def test_a_sliding_window_that_is_turned_off_is_no_obstacle(qwen3):
         ({"is_causal": False}, "bidirectional"),
         ({"quantization_config": {"quant_method": "gptq"}}, "quantisation"),
         ({"auto_map": {"AutoModel": "mine.Model"}}, "code of its own"),
-        ({"model_type": "qwen3_moe"}, 'model_type is "qwen3_moe"'),
+        ({"model_type": "qwen2_moe"}, 'model_type is "qwen2_moe"'),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"hidden_size": ABSENT}, "hidden_size is missing"),
         ({"num_hidden_layers": "two"}, "num_hidden_layers must be a whole number"),

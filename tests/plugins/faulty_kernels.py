@@ -13,6 +13,7 @@ from torch.distributed.fsdp._fully_shard import _fsdp_param_group
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from vktrain.backend import DTYPES
+from vktrain.faults.injection import Injection
 from vktrain.faults.kernels import tamper
 from vktrain_cpu import CpuBackend, CpuOps
 from vktrain_emulated import EmulatedBackend
@@ -203,6 +204,25 @@ class SaturatingPairsOps(CpuOps):
         pairs = zip((a + 128).split(2, 1), b.split(2, 1), strict=True)
         total = sum((left @ right.T).clamp(-(2**15), 2**15 - 1) for left, right in pairs) - 128 * b.sum(1)
         return (total * a_scales * b_scales.T).to(DTYPES[dtype])
+
+
+@dataclass(frozen=True)
+class _InExpertsOptions:
+    fault: str = "backward_shrink"
+
+
+class InExperts(CpuBackend):
+    """A plugin from before `grouped_linear`, whose `linear` has a fault only for the experts: their width is 200."""
+
+    options = _InExpertsOptions()
+
+    def ops(self):
+        faulty = Injection(self.options.fault).faulty_ops(CpuOps())
+
+        def linear(ops, x, weight):
+            return faulty.linear(x, weight) if {200, 400} & set(weight.shape) else CpuOps.linear(ops, x, weight)
+
+        return type("InExpertsOps", (CpuOps,), {"linear": linear})()
 
 
 def _backend(ops):

@@ -9,7 +9,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from tests.harness import SMALL, train
 from tests.model.oracles import oracle
 from tests.shadow.test_capsule_script import judge_of
-from tests.support.faults import TRUTH
+from tests.support.faults import TRUTH, cause
 from vktrain.backend import Ops
 from vktrain.backend.quantization import cast_saturating
 from vktrain.config.recipe import load_config
@@ -26,11 +26,6 @@ from vktrain_emulated import EmulatedBackend
 pytestmark = pytest.mark.slow
 
 WATCHED = ["shadow=step", "steps=2", "model.layers=1", "batch_size=4", "base_precision=bf16"]
-
-
-def cause(summary):
-    first = summary.shadow.findings[0]
-    return " ".join(filter(None, (first.check, first.op, first.direction)))
 
 
 @pytest.mark.parametrize("recipe", ["fp8", "fp8_rowwise", "mxfp8", "int8"])

@@ -28,6 +28,11 @@ TRUTH = {
     "fp8_gradient_format": "op scaled_matmul backward",
     "stale_quantized_weight": "op quantize backward",
     **dict.fromkeys(["scales_wrong_axis", "truncating_cast"], "op quantize forward"),
+    **dict.fromkeys(["router_gradient_lost", "balancing_gradient_lost"], "op router_softmax backward"),
+    "balancing_gradient_scaled": "step backward",
+    "uninitialized_rows": "op grouped_linear forward",
+    "wrong_expert": "op top_k forward",
+    "clip_without_experts": "update",
 }
 
 # For the backends of tests/plugins/faulty_kernels.py: the keys that each needs, the first step of the quickstart at
@@ -48,3 +53,8 @@ def in_bf16(fault):
         "base_precision=bf16",
         f"precision={'auto' if 'recipe' in FAULTS[fault].needs else 'bf16'}",
     ]
+
+
+def cause(summary):
+    first = summary.shadow.findings[0]
+    return " ".join(filter(None, (first.check, first.op, first.direction)))

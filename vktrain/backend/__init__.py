@@ -2,6 +2,7 @@
 
 from vktrain.backend.base import Backend, ChipSpec, Memory
 from vktrain.backend.formats import BF16, DTYPES, FP16, FP32, Accumulator, NumberFormat, OpFormats
+from vktrain.backend.grouped import fits_grouped_mm, grouped_linear_by
 from vktrain.backend.invariant import InvariantOps
 from vktrain.backend.ops import Ops
 from vktrain.backend.quantization import integer_matmul
@@ -21,5 +22,7 @@ __all__ = [
     "OpFormats",
     "Ops",
     "VktrainError",
+    "fits_grouped_mm",
+    "grouped_linear_by",
     "integer_matmul",
 ]

@@ -3,6 +3,8 @@
 Shapes: B batch, T time, S key time, H query heads, K key-value heads, D head size, C width, V vocabulary.
 """
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -27,6 +29,13 @@ class Ops:
     logits_per_chunk = 1 << 24
     #: The head gives `linear` a weight whose rows are padded with zeros to a multiple of this.
     vocabulary_multiple = 1
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        """A class that has a `linear` of its own multiplies the experts with it, and not with its parent's kernel."""
+        super().__init_subclass__(**keywords)
+        first = next(vars(owner) for owner in cls.__mro__ if {"linear", "grouped_linear"} & set(vars(owner)))
+        if "grouped_linear" not in first:
+            cls.grouped_linear = Ops.grouped_linear  # type: ignore[method-assign]
 
     def embedding(self, ids: Tensor, weight: Tensor) -> Tensor:
         return F.embedding(ids, weight)
@@ -111,6 +120,25 @@ class Ops:
             return self.linear(dequantize(a, a_scales), dequantize(b, b_scales)).to(DTYPES[dtype])
         return (self.linear(a.float(), b.float()) * a_scales * b_scales.T).to(DTYPES[dtype])
 
+    def top_k(self, scores: Tensor, k: int) -> Tensor:
+        """The indices of the k highest scores along the last axis, in any order. Ties may go either way."""
+        return scores.topk(k, sorted=False).indices
+
+    def router_softmax(self, logits: Tensor, balancing: Tensor) -> Tensor:
+        """The softmax along the last axis. Its backward pass adds `balancing` to the incoming gradient."""
+        return _WithGradient.apply(logits.softmax(-1), balancing)
+
+    def grouped_linear(self, x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+        """`linear` of the rows of x from ends[e - 1] to ends[e] with weight[e]. The last of the `ends` is len(x).
+
+        This default waits for the device. It gives `linear` no empty group.
+        """
+        if torch.compiler.is_compiling():
+            # The sizes of the groups differ at each call.
+            return torch.compiler.disable(Ops.grouped_linear)(self, x, weight, ends)
+        groups = zip(x.split(ends.diff(prepend=ends.new_zeros(1)).tolist()), weight.unbind(), strict=True)
+        return torch.cat([self.linear(rows[None], matrix)[0] for rows, matrix in groups if len(rows)])
+
     def _masked_attention(self, q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tensor:
         """A tile of `sliding_window_attention`, with a TS or B1TS mask: no op of its own, and not for plugins."""
         # Kernels that take a mask need a key for every query head.
@@ -134,3 +162,14 @@ def _visible(q: Tensor, k: Tensor, segments: Tensor | None, window: int | None =
     if segments is not None:
         visible = visible & (segments[:, None, -queries:, None] == segments[:, None, None, :])
     return visible
+
+
+class _WithGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, term: Tensor) -> Tensor:
+        ctx.save_for_backward(term)
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient + ctx.saved_tensors[0], None

@@ -13,6 +13,7 @@ from vktrain.config.schema import Config, ModelConfig
 from vktrain.data.size_estimate import expected_epochs
 from vktrain.errors import VktrainError, counted, in_bytes
 from vktrain.io.hub import is_hub_name
+from vktrain.model.families import model_spec
 from vktrain.model.memory import estimate_memory
 from vktrain.record.directory import RunDirectory
 from vktrain.record.files import plain
@@ -37,9 +38,12 @@ def dry_run_outcome(config: Config, ranks: int, chip: str | None) -> Outcome:
     estimate = estimate_run(asked, devices, logits_per_chunk, absent.chip if absent else None)
     tokens = plan.own_steps * config.tokens_per_step
     epochs = expected_epochs(config.data, None if notes else plan.tokenizer, tokens)
+    active = model_spec(config.model).active_parameter_count
+    used = f", of which a token uses {active:,}" * (active < plan.parameters)
     data = {
         "config": plain(config),
         "parameters": plan.parameters,
+        "active_parameters": active,
         "tokens": tokens,
         "epochs": epochs,
         "ranks": ranks,
@@ -54,7 +58,7 @@ def dry_run_outcome(config: Config, ranks: int, chip: str | None) -> Outcome:
     setup = f"{config.engine.name} on {counted(ranks, 'rank')}, {config.precision}, {layout.rows} x {config.seq_len:,}"
     after = " after the parent's" if plan.own_steps < config.steps else ""
     lines = [
-        ("model", f"{plan.parameters:,} parameters; a checkpoint takes {in_bytes(estimate.checkpoint_bytes)}"),
+        ("model", f"{plan.parameters:,} parameters{used}; a checkpoint takes {in_bytes(estimate.checkpoint_bytes)}"),
         ("layers", f"eager, because {plan.eager_because}" if plan.eager_because else "compiled"),
         ("tokens", f"{tokens:,}, in {plan.own_steps:,} steps of {config.tokens_per_step:,}{after}"),
         ("epochs", epochs),

@@ -97,6 +97,8 @@ def _twin(shadow: ShadowSummary) -> list[tuple[str, str]]:
     mean, largest = (math.nan if gap is None else gap for gap in (twin.mean_gap, twin.max_gap))
     pearson, gaps = pearson_text(shadow.pearson), f"mean gap {mean:.2g}, largest {largest:.2g}"
     lines = [("twin", f"{counted(twin.steps, 'step')} in FP32: Pearson r {pearson}, {gaps}")]
+    if twin.routing_differs is not None:
+        lines.append(("", f"it picked another expert than the run did {twin.routing_differs:.2%} of the time"))
     if twin.difference is not None:
         error = "" if twin.se is None else f" (paired standard error {twin.se:.2g})"
         gap = f"{twin.difference:+.2g}{error} on {twin.windows} windows"

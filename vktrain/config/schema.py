@@ -63,6 +63,12 @@ class ModelConfig:
     rope_beta_slow: RopeConstant = 1.0
     rope_truncate: bool = True
     rope_attention_factor: RopeConstant | None = None
+    experts: Whole = 0
+    experts_per_token: Count = 2
+    expert_ffn: Count | None = None
+    dense_layers: tuple[Whole, ...] = ()
+    normalize_gates: bool = True
+    balancing_weight: NonNegative = 0.001
 
     def __post_init__(self) -> None:
         require_sizes(self, "model.")
@@ -81,6 +87,28 @@ class ModelConfig:
         if max(self.full_attention_layers, default=0) >= self.layers:
             raise VktrainError(f"model.full_attention_layers must be from 0 to {self.layers - 1}, the last layer.")
         self._require_rope_scaling()
+        self._require_experts()
+
+    def _require_experts(self) -> None:
+        if not self.experts:
+            if self.expert_ffn or self.dense_layers or self.experts_per_token != ModelConfig.experts_per_token:
+                raise VktrainError("model.experts_per_token, expert_ffn and dense_layers need model.experts.")
+            return
+        if self.experts_per_token > self.experts:
+            raise VktrainError(
+                f"model.experts_per_token ({self.experts_per_token}) exceeds model.experts ({self.experts})."
+            )
+        if max(self.dense_layers, default=0) >= self.layers or len(set(self.dense_layers)) == self.layers:
+            raise VktrainError(f"model.dense_layers must be some, and not all, of the layers 0 to {self.layers - 1}.")
+        if self.qkv_bias or self.full_attention_layers:
+            raise VktrainError("Qwen3-MoE has neither model.qkv_bias nor model.full_attention_layers.")
+        # It is the only family with experts, and always has these norms.
+        object.__setattr__(self, "qk_norm", True)
+
+    @property
+    def expert_width(self) -> int:
+        """By default, a token's experts are together as wide as a dense layer."""
+        return self.expert_ffn or max(1, self.ffn // self.experts_per_token)
 
     @property
     def head_dim(self) -> int:

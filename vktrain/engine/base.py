@@ -121,7 +121,7 @@ class Engine:
     ) -> Tensor:
         gradient_BT = micro.weights_BT * -self.optimizer.loss_scale
         with expected_gradient(gradient_BT):
-            logprobs_BT = model(micro.ids_BT, micro.targets_BT)
+            logprobs_BT = model(micro.ids_BT, micro.targets_BT, *[-gradient_BT] if self.model.routers else [])
         # Autograd arrives at the same values, but the head knows them only as this tensor.
         logprobs_BT.register_hook(lambda _: gradient_BT)
         loss = -(logprobs_BT * micro.weights_BT).sum()

@@ -21,7 +21,7 @@ from vktrain.distributed.world import World
 from vktrain.engine.base import Engine
 from vktrain.engine.observer import Observer, Step
 from vktrain.errors import VktrainError, suggest
-from vktrain.faults import engine, kernels, muon, quantized
+from vktrain.faults import engine, experts, kernels, muon, quantized
 from vktrain.faults.engine import FaultyEngine
 from vktrain.model.decoder import Block
 from vktrain.model.families import model_spec
@@ -42,6 +42,9 @@ Need = Literal[
     "e5m2",
     "scale axis",
     "evaluation",
+    "experts",
+    "spare experts",
+    "balancing",
 ]
 
 
@@ -104,6 +107,14 @@ FAULTS = {
     "scales_wrong_axis": Fault(quantized.ScalesWrongAxis, needs=("recipe", "scale axis"), within="layer"),
     "truncating_cast": Fault(quantized.TruncatingCast, needs=("recipe",), within="layer"),
     "narrow_scaled_accumulator": Fault(quantized.NarrowScaledAccumulator, needs=("recipe",), within="layer"),
+    "router_gradient_lost": Fault(experts.RouterGradientLost, needs=("experts",), within="layer"),
+    "balancing_gradient_lost": Fault(experts.BalancingGradientLost, needs=("experts", "balancing"), within="layer"),
+    "balancing_gradient_scaled": Fault(
+        block=experts.balancing_gradient_scaled, needs=("experts", "balancing"), within="layer"
+    ),
+    "uninitialized_rows": Fault(experts.UninitializedRows, needs=("experts",), within="layer"),
+    "wrong_expert": Fault(experts.WrongExpert, needs=("experts", "spare experts"), within="layer"),
+    "clip_without_experts": Fault(engine=experts.ClipWithoutExperts, needs=("experts", "clip"), everywhere=True),
 }
 
 
@@ -130,7 +141,7 @@ class Injection(Observer):
         self._waiting: list[Callable[[], None]] = []
 
     def adapt(self, config: Config) -> Config:
-        """Gives the fault what it needs, where the config leaves that open. It may choose Muon, or a recipe."""
+        """Gives the fault what it needs, where the config leaves that open. It may choose Muon, a recipe or experts."""
         if "compile" in self._fault.needs and config.compile == "auto":
             config = replace(config, compile=True)
         if "passes" in self._fault.needs and config.micro_batch_size is None:
@@ -141,6 +152,8 @@ class Injection(Observer):
             config = replace(config, optimizer=replace(config.optimizer, name="muon"))
         if "recipe" in self._fault.needs and config.precision == "auto":
             config = replace(config, precision="fp8" if "e5m2" in self._fault.needs else "fp8_rowwise")
+        if "experts" in self._fault.needs and not (config.model.experts or config.model.init):
+            config = replace(config, model=replace(config.model, experts=8))
         if "evaluation" in self._fault.needs and config.eval == EvalConfig():
             config = replace(config, eval=EvalConfig(every=self._place.step))
         return config
@@ -162,7 +175,12 @@ class Injection(Observer):
             "scale axis": (config.recipe != "fp8", "a recipe with more than one scale, such as precision=fp8_rowwise"),
             "evaluation": ((config.eval.every or config.steps) < config.steps, "an eval.every below steps"),
         }
-        place = self._place
+        place, model = self._place, config.model
+        needs |= {
+            "experts": (model.experts > 0 and place.layer not in model.dense_layers, "a layer with experts"),
+            "spare experts": (model.experts > model.experts_per_token, "more experts than a token takes"),
+            "balancing": (model.balancing_weight > 0 and model.experts > model.experts_per_token, "a balancing loss"),
+        }
         is_in_a_layers_linear = place.layer is not None and "linear" in vars(self._fault.ops or object)
         for met, what in (
             (not (config.recipe and is_in_a_layers_linear), "a layer whose linears are not quantized"),

@@ -12,7 +12,7 @@ from vktrain.backend.quantization import Recipe
 from vktrain.config.schema import ModelConfig
 from vktrain.model.families import model_spec
 from vktrain.model.quantized import Compiler, QuantizedLinear
-from vktrain.model.spec import BlockFunction, BlockSpec, ComputeContext, Weights, split_parameter_name
+from vktrain.model.spec import BlockFunction, BlockSpec, ComputeContext, Router, Weights, split_parameter_name
 
 
 class Block(nn.Module):
@@ -20,7 +20,7 @@ class Block(nn.Module):
 
     def __init__(self, spec: BlockSpec, ctx: ComputeContext, weights: dict[str, nn.Parameter]) -> None:
         super().__init__()
-        self.spec, self.ctx = spec, ctx
+        self.spec, self.ctx = spec, replace(ctx, router=Router()) if spec.is_routed else ctx
         #: What runs with gradients on: the spec's function, or a compiled form of it.
         self.training_function = spec.function
         #: What the backward pass is left with: only the inputs, or all but the weights.
@@ -86,10 +86,16 @@ class Decoder(nn.Module):
     def quantized_linears(self) -> list[QuantizedLinear]:
         return [linear for block in self.blocks.values() for linear in block.linears.values()]
 
-    def forward(self, ids_BT: Tensor, targets_BT: Tensor | None = None) -> Tensor:
-        """Each target's log-probability, or the logits if there are no targets."""
+    @property
+    def routers(self) -> dict[str, Router]:
+        """By layer, the routers of a mixture of experts."""
+        return {name: block.ctx.router for name, block in self.blocks.items() if block.ctx.router}
+
+    def forward(self, ids_BT: Tensor, targets_BT: Tensor | None = None, weights_BT: Tensor | None = None) -> Tensor:
+        """Each target's log-probability, or the logits if there are no targets. `weights_BT` are `token_weights`."""
         tables = {name: table[: ids_BT.shape[1]] for name, table in self.named_buffers(recurse=False)}
         x, side_inputs = ids_BT, tables | token_inputs(self.ctx.config, ids_BT, targets_BT)
+        side_inputs |= {} if weights_BT is None else {"token_weights": weights_BT}
         for block in self.blocks.values():
             x = block(*block.spec.bind(x, side_inputs).values())
         return x

@@ -8,12 +8,13 @@ from typing import Any
 from vktrain.config.parse import parse_as
 from vktrain.config.schema import ModelConfig
 from vktrain.errors import VktrainError
+from vktrain.model.experts.spec import Qwen3Moe
 from vktrain.model.llama.spec import Llama
 from vktrain.model.llama.variants import Ministral, Mistral, Qwen2, Qwen3
 from vktrain.model.spec import ModelSpec
 
 #: A config belongs to the last family that describes it, so a special case comes after its general form.
-FAMILIES: list[type[ModelSpec]] = [Llama, Mistral, Ministral, Qwen2, Qwen3]
+FAMILIES: list[type[ModelSpec]] = [Llama, Mistral, Ministral, Qwen2, Qwen3, Qwen3Moe]
 
 
 @functools.lru_cache(maxsize=8)

@@ -1,7 +1,8 @@
 """The model spec: all that the rest of vktrain knows about an architecture.
 
 A model is a chain of blocks: an embedding, layers, and a head. A block is a pure function of its weights, the
-result of the block before it, and side inputs, which are position tables, document segments and targets.
+result of the block before it, and side inputs, which are position tables, document segments and targets. A block
+with a loss of its own also gets `token_weights`, each token's factor in the scaled loss, and adds that loss's gradient.
 """
 
 import math
@@ -28,6 +29,19 @@ Role = Literal["embedding", "layer", "head"]
 _COMPILED_VOCABULARY = 1024
 
 
+class Router:
+    """Picks a layer's experts, and keeps its last logits and picks. In a replay, the picks are `given`."""
+
+    def __init__(self, given: Tensor | None = None) -> None:
+        self.given = given
+        self.logits_BTE = self.experts_BTK = torch.empty(0)
+
+    def __call__(self, ops: Ops, logits_BTE: Tensor, count: int) -> Tensor:
+        experts_BTK = ops.top_k(logits_BTE, count) if self.given is None else self.given.to(logits_BTE.device)
+        self.logits_BTE, self.experts_BTK = logits_BTE, experts_BTK
+        return experts_BTK
+
+
 @dataclass(frozen=True)
 class ComputeContext:
     """The ops, config and dtype that a block computes with."""
@@ -37,6 +51,12 @@ class ComputeContext:
     dtype: torch.dtype
     #: By the name of a weight, what takes the place of `ops.linear` for it: a quantized linear, or its replay.
     linears: Mapping[str, Callable[[Tensor, Tensor], Tensor]] = field(default_factory=dict)
+    router: Router | None = None
+
+    def route(self, logits_BTE: Tensor) -> Tensor:
+        """The experts of each token."""
+        count = self.config.experts_per_token
+        return self.router(self.ops, logits_BTE, count) if self.router else self.ops.top_k(logits_BTE, count)
 
     def linear(self, x: Tensor, weights: Weights, key: str) -> Tensor:
         """x @ weights[key].T, for a weight among the block's `linears`."""
@@ -62,6 +82,13 @@ class WeightSpec:
     tied_to: str | None = None
     #: The rows of each projection that it fuses, in order. In a stack of matrices, those of one matrix.
     parts: tuple[int, ...] = ()
+    #: In a stack of experts, the rows that one token uses.
+    active_rows: int | None = None
+
+    @property
+    def active_size(self) -> int:
+        """The elements that one token uses."""
+        return (self.active_rows or self.shape[0]) * math.prod(self.shape[1:])
 
     @property
     def matrices(self) -> list[tuple[int, int]]:
@@ -131,6 +158,16 @@ class BlockSpec:
         """The number of elements in its weights, tied ones included."""
         return sum(math.prod(weight.shape) for weight in self.weights.values())
 
+    @property
+    def multiplied_size(self) -> int:
+        """The elements of its matrices that one token is multiplied by."""
+        return sum(weight.active_size for weight in self.weights.values() if len(weight.shape) == 2)
+
+    @property
+    def is_routed(self) -> bool:
+        """Whether it calls `ComputeContext.route`."""
+        return "top_k" in self.ops
+
     def parameter(self, key: str) -> str:
         """The name of the parameter that the weight `key` reads."""
         return self.weights[key].tied_to or f"{self.name}.{key}"
@@ -142,6 +179,8 @@ class BlockSpec:
     def bind(self, x: Tensor, side_inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """This block's arguments, by name and in order. `x` is the previous block's result, or the token ids."""
         first, *rest = self.arguments
+        if "token_weights" in rest and "token_weights" not in side_inputs:
+            side_inputs = {**side_inputs, "token_weights": x.new_zeros(x.shape[:2])}
         return {first: x} | {name: side_inputs[name] for name in rest if name in side_inputs}
 
 
@@ -221,6 +260,11 @@ class ModelSpec(ABC):
     @cached_property
     def parameter_count(self) -> int:
         return sum(map(math.prod, self.parameter_shapes.values()))
+
+    @property
+    def active_parameter_count(self) -> int:
+        """The parameters that one token goes through."""
+        return sum(weight.active_size for weight in self.parameters.values())
 
     @property
     def largest_block(self) -> int:

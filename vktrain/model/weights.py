@@ -27,7 +27,15 @@ from vktrain.record.reference import Reference
 
 log = logging.getLogger(__name__)
 
-_NOT_SHAPE = ("init", "init_revision", "init_sha256", "init_std", "mask_documents", "end_of_document")
+_NOT_SHAPE = (
+    "init",
+    "init_revision",
+    "init_sha256",
+    "init_std",
+    "mask_documents",
+    "end_of_document",
+    "balancing_weight",
+)
 _CHUNK = 1 << 16
 # A value is the centred sum of four 16-bit integers: bell-shaped, and within 3.5 standard deviations.
 _SUM_MEAN = 2 * 0xFFFF

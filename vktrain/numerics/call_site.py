@@ -12,12 +12,13 @@ from vktrain.backend import OpFormats, Ops
 from vktrain.backend.formats import DTYPES
 from vktrain.config.schema import ModelConfig, Precision
 from vktrain.model.families import model_spec
-from vktrain.model.spec import BlockSpec, ComputeContext
+from vktrain.model.spec import BlockSpec, ComputeContext, Router
 from vktrain.numerics.call import HOST, Call, Function, Results, Tensors, elements_at_once, reference_dtype, replay
 from vktrain.numerics.contract import load_contract
 from vktrain.numerics.metrics import aligned, measure, measure_gradients
 from vktrain.numerics.ops import OPS, QUANTIZED_OPS, Formats, ReferenceOps
 from vktrain.numerics.quantization import coherence, error_names, replayed_linears
+from vktrain.numerics.routing import ROUTER_LOGITS, ROUTING
 from vktrain.record.schema import Direction, ErrorMetrics, Observation
 
 
@@ -67,7 +68,7 @@ class CallSite:
         if self.op:
             return (*OPS[self.op].per_token, *["segments"] * self.mixes_tokens)
         errors = (name for key in self.block.weights for name in error_names(key))
-        return (*(name for name in self.arguments if name not in self.tables), *errors)
+        return (*(name for name in self.arguments if name not in self.tables), *errors, ROUTING)
 
     def label(self, direction: Direction, name: str) -> tuple[Direction, str]:
         """The direction and the name of a result in messages. A quantized product may belong to the backward pass."""
@@ -87,6 +88,10 @@ class CallSite:
 
     def terms(self, call: Call, gradient: str | None = None) -> int:
         """How many terms 16-bit matmuls sum on the way to an element of the result, or of this input's gradient."""
+        if self.op == "grouped_linear":
+            (rows, inner), outer = call.inputs["x"].shape, call.inputs["weight"].shape[1]
+            longest = {None: inner, "x": outer, "weight": rows}
+            return longest[gradient] * (self.dtype(call).itemsize == 2)
         if not self.per_token:
             return call.inputs["a"].shape[1] if self.op == "scaled_matmul" else 0
         first = call.inputs[self.per_token[0]]
@@ -110,8 +115,8 @@ class CallSite:
 
         def run(inputs: Tensors) -> Tensors:
             weights, arguments = {key: inputs[key] for key in block.weights}, self.positional(inputs)
-            with_errors = replace(ctx, linears=replayed_linears(block.weights, inputs))
-            return block_outputs(block, block.function(with_errors, weights, *arguments), arguments, ctx.dtype)
+            own = replaying(ctx, block, inputs)
+            return block_outputs(block, block.function(own, weights, *arguments), arguments, own)
 
         return run
 
@@ -160,10 +165,15 @@ class ReplayResult:
                 own, control_error=math.hypot(own.control_error, error), control_peak=own.control_peak + 2 * error
             )
         labels = [site.label(way, name) for way, name, _ in results]
-        return [
+        observations = [
             Observation(site.check, site.op, way, site.where, name, figures, site.call, weight=site.weight, terms=count)
             for (way, name), figures, count in zip(labels, measured, terms, strict=True)
         ]
+        if site.op == "top_k" and results and measured[0].error and measured[0].standing == "measured":
+            is_wrong = (outputs[0][0] != outputs[0][1]).any(-1)
+            count = f"{int(is_wrong.sum()):,} of {is_wrong.numel():,} tokens"
+            return [replace(observations[0], says=f"top_k in {site.where} sent {count} to a wrong expert.")]
+        return observations
 
 
 def _measure_choices(got: Tensor, reference: Tensor, control: Tensor) -> ErrorMetrics:
@@ -257,17 +267,33 @@ def _replay_in_pieces(
         for name in weights.keys() & pieces[-1].gradients.keys():
             term = pieces[-1].gradients.pop(name)
             sums[name] = sums[name].add_(term) if name in sums else term
-    outputs = pieces[0].outputs | {"out": torch.cat([piece.outputs["out"] for piece in pieces])}
+    outputs = {
+        name: first if name in site.tables else torch.cat([piece.outputs[name] for piece in pieces])
+        for name, first in pieces[0].outputs.items()
+    }
     gradients = {name: torch.cat([piece.gradients[name] for piece in pieces]) for name in pieces[0].gradients}
     return Results(
         outputs, gradients | {name: total.to(dtype or call.inputs[name].dtype) for name, total in sums.items()}
     )
 
 
-def block_outputs(block: BlockSpec, out: Tensor, arguments: Sequence[Tensor], dtype: torch.dtype) -> Tensors:
-    """A block's result and its position tables. In a short sequence, wrong tables barely move the result."""
+def replaying(ctx: ComputeContext, block: BlockSpec, recorded: Mapping[str, Tensor]) -> ComputeContext:
+    """The context in which a block repeats what rounding made chaotic: its routing, or its linears' errors."""
+    router = Router(recorded.get(ROUTING)) if "router" in block.weights else None
+    return replace(ctx, linears=replayed_linears(block.weights, recorded), router=router)
+
+
+def block_outputs(block: BlockSpec, out: Tensor, arguments: Sequence[Tensor], ctx: ComputeContext) -> Tensors:
+    """A block's result, its router's logits and its position tables. Wrong tables barely move a short sequence."""
     given = dict(zip(block.arguments, arguments, strict=False))
-    return {"out": out} | {name: given[name].to(dtype) for name in block.tables}
+    logits = {ROUTER_LOGITS: ctx.router.logits_BTE} if ctx.router else {}
+    return {"out": out} | logits | {name: given[name].to(ctx.dtype) for name in block.tables}
+
+
+def routing_call(block: CallSite, logits_BTE: Tensor, experts_BTK: Tensor) -> tuple[CallSite, Call]:
+    """The call of `top_k` by which a block has picked its experts."""
+    site = replace(block, op="top_k", call=1, constants={"k": block.model.experts_per_token}, compiled=False)
+    return site, Call({"scores": logits_BTE}, (), {"out": experts_BTK})
 
 
 def direct_ops(block: BlockSpec, is_quantized: bool = False) -> list[str]:

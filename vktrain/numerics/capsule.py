@@ -21,6 +21,7 @@ from vktrain.numerics.call_site import CallSite, ReplayResult
 from vktrain.numerics.contract import load_contract
 from vktrain.numerics.metrics import largest
 from vktrain.numerics.ops import OPS, QUANTIZED_OPS
+from vktrain.numerics.routing import ROUTING
 from vktrain.record.atomic import DirectoryFormat
 from vktrain.record.files import plain, write_atomically
 from vktrain.record.schema import Finding
@@ -260,8 +261,11 @@ def synthetic_call(site: CallSite | TorchSite, call: Call) -> Call:
     def random(name: str, real: Tensor) -> Tensor:
         if isinstance(site, CallSite) and name in site.tables:
             values = model_spec(site.model).reference_tables(len(real))[name]
-        elif "mask" in name or real.dtype == torch.bool:
+        elif "mask" in name or real.dtype == torch.bool or (isinstance(site, CallSite) and name == "ends"):
             values = real
+        elif isinstance(site, CallSite) and name == ROUTING:
+            scores = torch.rand(*real.shape[:-1], site.model.experts, generator=generator)
+            values = scores.topk(real.shape[-1]).indices
         elif (site.op if isinstance(site, CallSite) else site.module) == "scaled_matmul":
             # A power of two is a scale in every recipe.
             typical = real.double().nan_to_num(1, 1, 1).abs().mean().log2().round().exp2()

@@ -4,7 +4,7 @@
 # Limits come from the number formats and from healthy runs, never from a fault. "Seen" is the highest value in
 # runs of `benchmarks/detection.py healthy --first-seed 100`, and in two layers of the 46M shape, on a CPU.
 format: 1
-sha256: 51795ba1af44794fb901e887f8219c6012b3cc18ed8ab0560cd0e2fb0dc56ef0
+sha256: 077738b94931c3db2fd05d2ae96059f15e79604c266aae1a2e9e9adce36fae5d
 
 alarm:
   value: 2.0
@@ -170,6 +170,12 @@ limits:
     reason: >-
       The change of a weight has the error of one FP32 rounding of that weight (seen 1.0). A kernel may hold its
       betas in FP32, which moves 1 - 0.999 by 1.3e-5.
+  update.clip:
+    size: 2
+    peak: 4
+    bias: 1
+    floor: 1.0e-5
+    reason: The gradient's norm is one number, from FP32 sums that are taken in a tree or row by row.
   update.newton_schulz:
     size: 2
     peak: 4

@@ -19,7 +19,6 @@ from vktrain.numerics.call_site import CallSite, ReplayResult, replay_trusted
 from vktrain.numerics.contract import load_contract
 from vktrain.numerics.locate import worst_index
 from vktrain.numerics.metrics import aligned
-from vktrain.numerics.ops import is_composite
 from vktrain.numerics.slices import Picker, slices
 from vktrain.record.schema import Observation
 
@@ -96,7 +95,7 @@ class Judge:
         self, site: CallSite, call: Call, device: torch.device, size: int, worst: Mapping[str, tuple[int, ...]] = {}
     ) -> list[Observation]:
         # A block is made of ops, and the head's slice would need its whole weight.
-        if not site.op or (is_composite(site.op) and "weight" in call.inputs and device != self._device):
+        if not site.op or (site.op == "linear_logprobs" and device != self._device):
             return []
         if call.outputs["out"].ndim == 0 or any(call.inputs[n].shape != g.shape for n, g in call.gradients.items()):
             return []
@@ -138,7 +137,8 @@ def _elements(call: Call) -> int:
 def _flops(site: CallSite, call: Call) -> float:
     """Roughly the work of one pass forward and backward, with an elementwise operation counted as ten."""
     if not site.per_token:
-        return 2.0 * site.terms(call) * call.outputs["out"].numel() + 30 * _elements(call)
+        terms = call.inputs[site.arguments[0]].shape[-1] * (site.op != "quantize")
+        return (6.0 if call.gradients else 2.0) * terms * call.outputs["out"].numel() + 30 * _elements(call)
     first = call.inputs[site.per_token[0]]
     tokens = first.numel() // (first.shape[-1] if first.is_floating_point() else 1)
     others = {*site.arguments, *site.per_token} - {"weight"}

@@ -21,8 +21,9 @@ from vktrain.backend.quantization import QUANTIZED_DTYPES
 from vktrain.numerics.call import Call, Tensors, elements_at_once
 from vktrain.numerics.pieces import in_pieces
 from vktrain.numerics.probes import window_edges
-from vktrain.numerics.quantization import by_recipe, exact_product
+from vktrain.numerics.quantization import add_to_gradient, by_recipe, exact_product
 from vktrain.numerics.rounding import round_to
+from vktrain.numerics.routing import best_experts
 
 Formats = Callable[[str, torch.dtype], OpFormats | None]
 Method = TypeVar("Method", bound=Callable[..., object])
@@ -35,8 +36,8 @@ _SHORTEST_PIECE = 256
 class OpSpec:
     """What the shadow and `verify` know about an op. As a decorator, it registers the op's reference."""
 
-    #: Given a `SampleMaker` and the sizes that a block declares, returns the op's arguments by name. The ops of a
-    #: quantized linear have none, since `verify` samples the linear.
+    #: Given a `SampleMaker` and the sizes that a block declares, returns the op's arguments by name. An op that
+    #: has none is sampled in `edge_cases`, with the others of its quantized linear or its mixture of experts.
     sample: Callable[..., Mapping[str, Tensor | int | float]] | None
     #: The arguments that have a value for each token, and the axis of their tokens.
     per_token: tuple[str, ...]
@@ -46,7 +47,7 @@ class OpSpec:
     #: The arguments that are the model's position tables.
     tables: tuple[str, ...] = ()
     #: How a call is cut into slices that can be replayed alone.
-    slicing: Literal["tokens", "matmul", "columns", "quantized rows", "quantized tile"] = "tokens"
+    slicing: Literal["tokens", "matmul", "columns", "groups", "quantized rows", "quantized tile"] = "tokens"
     #: Whether its control is no more than the FP32 reference with each result rounded.
     rounds_once: bool = True
     #: Its entry under `limits` in contract.yaml.
@@ -57,6 +58,7 @@ class OpSpec:
     parts: tuple[str, ...] = ()
     #: Given a recorded call's tensors and, by name, its numbers, returns a made-up call to check besides.
     probe: Callable[..., Call | None] | None = None
+    has_backward: bool = True
     #: The names of its results.
     results: tuple[str, ...] = ("out",)
     #: For an op that chooses among discrete values: given a call and the contract, the right results, with near-ties
@@ -225,6 +227,34 @@ class ReferenceOps(Ops):
         if declared := self._formats("scaled_matmul", a.dtype):
             product = round_to(product, declared.result)
         return product.to(DTYPES[dtype]) if self._is_control else product
+
+    @OpSpec(
+        None,
+        per_token=("scores",),
+        limits="op.quantize",
+        static_tolerance="elementwise",
+        has_backward=False,
+        choices=lambda call, contract, k: best_experts(call.inputs["scores"], k, call.outputs),
+    )
+    def top_k(self, scores: Tensor, k: int) -> Tensor:
+        return best_experts(scores, k, {})["out"].long()
+
+    @OpSpec(None, per_token=("logits", "balancing"))
+    def router_softmax(self, logits: Tensor, balancing: Tensor) -> Tensor:
+        def formula(logits: Tensor) -> Tensor:
+            powers = (logits - logits.detach().amax(-1, keepdim=True)).exp()
+            return add_to_gradient(powers / powers.sum(-1, keepdim=True), balancing)
+
+        return self._run("router_softmax", formula, logits)
+
+    @OpSpec(None, per_token=(), slicing="groups", limits="op.linear", parts=("linear",))
+    def grouped_linear(self, x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+        def formula(x: Tensor, weight: Tensor) -> Tensor:
+            groups = zip(x.tensor_split(ends[:-1].tolist()), weight.unbind(), strict=True)
+            return torch.cat([rows @ matrix.T for rows, matrix in groups])
+
+        # Its default calls `linear`, and so has the formats that are declared for that.
+        return self._run("grouped_linear" if self._formats("grouped_linear", x.dtype) else "linear", formula, x, weight)
 
     def _attend(self, op: str, q: Tensor, k: Tensor, v: Tensor, segments: Tensor | None, window: int) -> Tensor:
         declared, dtype = self._formats(op, q.dtype), q.dtype

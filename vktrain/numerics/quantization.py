@@ -94,8 +94,13 @@ def with_errors(error: Any, dx_error: Tensor | None, x: Tensor, weight: Tensor) 
     """A plain linear, with these errors added to its result and to dx."""
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
     if dx_error is not None:
-        wide = _AddToGradient.apply(wide, dx_error)
+        wide = add_to_gradient(wide, dx_error)
     return (wide @ weight.to(wide.dtype).T + error.to(x.device)).to(x.dtype)
+
+
+def add_to_gradient(x: Tensor, term: Tensor) -> Tensor:
+    """`x`, whose gradient gets `term` added."""
+    return _AddToGradient.apply(x, term)
 
 
 class _AddToGradient(torch.autograd.Function):

@@ -14,7 +14,7 @@ from vktrain.distributed.world import World
 from vktrain.model.families import model_spec
 from vktrain.model.spec import BlockSpec, ComputeContext, ModelSpec
 from vktrain.numerics.call import Tensors
-from vktrain.numerics.quantization import replayed_linears
+from vktrain.numerics.call_site import replaying
 
 _MOST_TOKENS_PER_CHUNK = 4096
 # Beyond this, paging costs little and keeps the shadow's memory small.
@@ -77,9 +77,9 @@ class ReferenceStep:
         weights: Mapping[str, Tensor],
         device: torch.device,
         paged: bool,
-        errors: Mapping[str, Tensors] | None = None,
+        recorded: Mapping[str, Tensors] | None = None,
     ) -> None:
-        """`errors` has, by block, those of the candidate's quantized linears on the rows of all chunks."""
+        """`recorded` has, by block, the candidate's routing and quantization errors on the rows of all chunks."""
         #: Filled by `gradients`: for each chunk, its targets' log-probabilities.
         self.logprobs: list[Tensor] = []
         self._ctx, self._weights, self._device, self._paged = ctx, weights, device, paged
@@ -87,48 +87,49 @@ class ReferenceStep:
         self._blocks = list(self._spec.blocks.values())
         self._master = torch.promote_types(ctx.dtype, torch.float32)
         self._tables: dict[int, Tensors] = {}
-        self._errors = {} if errors is None else errors
+        self._recorded = {} if recorded is None else recorded
+        #: By layer, the experts that the first chunk's tokens went to.
+        self.routing: Tensors = {}
 
-    def forward(
-        self, ids_BT: Tensor, targets_BT: Tensor, loaded: Mapping[str, Tensors] | None = None, first_row: int = 0
-    ) -> Tensor:
-        x = ids_BT
+    def forward(self, ids_BT: Tensor, targets_BT: Tensor) -> Tensor:
+        x, chunk = ids_BT, MicroBatch(ids_BT, targets_BT, torch.zeros_like(targets_BT, dtype=self._master))
         for block in self._blocks:
-            x = self._run(block, loaded[block.name] if loaded else self._load(block), x, ids_BT, targets_BT, first_row)
+            x = self._run(block, self._load(block), x, chunk, 0)
         return x
 
     def gradients(self, chunks: list[MicroBatch], loss_scale: float = 1.0) -> Iterator[tuple[str, Tensor]]:
         """This rank's gradient of each parameter, from the head down. Paged, each is made as it is asked for."""
         tied: Tensors = {}
-        for block, weights in (self._paged_pass if self._paged else self._resident_pass)(chunks, loss_scale):
+        chunks = [replace(chunk, weights_BT=chunk.weights_BT.to(self._master) * loss_scale) for chunk in chunks]
+        for block, weights in (self._paged_pass if self._paged else self._resident_pass)(chunks):
             found = {key: torch.zeros_like(w) if w.grad is None else w.grad for key, w in weights.items()}
             yield from complete_gradients(block, found, tied)
 
-    def _resident_pass(self, chunks: list[MicroBatch], loss_scale: float) -> Iterator[tuple[BlockSpec, Tensors]]:
+    def _resident_pass(self, chunks: list[MicroBatch]) -> Iterator[tuple[BlockSpec, Tensors]]:
         loaded = {block.name: self._load(block) for block in self._blocks}
         for chunk, row in zip(chunks, _first_rows(chunks), strict=True):
-            logprobs_BT = self.forward(chunk.ids_BT, chunk.targets_BT, loaded, row)
-            logprobs_BT.backward(chunk.weights_BT.to(self._master) * -loss_scale)
-            self.logprobs.append(logprobs_BT.detach())
+            x = chunk.ids_BT
+            for block in self._blocks:
+                x = self._run(block, loaded[block.name], x, chunk, row)
+            x.backward(-chunk.weights_BT)
+            self.logprobs.append(x.detach())
         for block in reversed(self._blocks):
             yield block, loaded.pop(block.name)
 
-    def _paged_pass(self, chunks: list[MicroBatch], loss_scale: float) -> Iterator[tuple[BlockSpec, Tensors]]:
+    def _paged_pass(self, chunks: list[MicroBatch]) -> Iterator[tuple[BlockSpec, Tensors]]:
         boundaries = [[chunk.ids_BT for chunk in chunks]]
         with torch.no_grad():
             for block in self._blocks:
                 weights = self._load(block)
                 parts = zip(boundaries[-1], chunks, _first_rows(chunks), strict=True)
-                boundaries.append([self._run(block, weights, x, c.ids_BT, c.targets_BT, row) for x, c, row in parts])
+                boundaries.append([self._run(block, weights, x, chunk, row) for x, chunk, row in parts])
         self.logprobs = boundaries.pop()
-        upstream = [chunk.weights_BT.to(self._master) * -loss_scale for chunk in chunks]
+        upstream = [-chunk.weights_BT for chunk in chunks]
         for block in reversed(self._blocks):
             weights = self._load(block)
             for index, (x, chunk, row) in enumerate(zip(boundaries.pop(), chunks, _first_rows(chunks), strict=True)):
                 x.requires_grad_(x.is_floating_point())
-                self._run(block, weights, x, chunk.ids_BT, chunk.targets_BT, row).backward(
-                    upstream[index].to(self._device)
-                )
+                self._run(block, weights, x, chunk, row).backward(upstream[index].to(self._device))
                 if x.grad is not None:
                     upstream[index] = x.grad
             yield block, weights
@@ -139,21 +140,22 @@ class ReferenceStep:
             for key in block.weights
         }
 
-    def _run(
-        self, block: BlockSpec, weights: Tensors, x: Tensor, ids_BT: Tensor, targets_BT: Tensor, first_row: int
-    ) -> Tensor:
-        config, length = self._ctx.config, targets_BT.shape[1]
+    def _run(self, block: BlockSpec, weights: Tensors, x: Tensor, chunk: MicroBatch, first_row: int) -> Tensor:
+        config, length = self._ctx.config, chunk.targets_BT.shape[1]
         if length not in self._tables:
             tables = self._spec.reference_tables(length)
             self._tables[length] = {name: table.to(self._master).to(self._device) for name, table in tables.items()}
-        side_inputs = self._tables[length] | {"targets": targets_BT}
+        side_inputs = self._tables[length] | {"targets": chunk.targets_BT, "token_weights": chunk.weights_BT}
         if config.mask_documents and config.end_of_document is not None:
             # A token's document is the number of ends before it. The model's own code for this is not used.
-            ends_before_BT = F.pad(ids_BT[:, :-1].eq(config.end_of_document), (1, 0))
+            ends_before_BT = F.pad(chunk.ids_BT[:, :-1].eq(config.end_of_document), (1, 0))
             side_inputs["segments"] = ends_before_BT.cumsum(dim=1).to(self._device)
-        errors = {name: error[first_row:][: len(x)] for name, error in self._errors.get(block.name, {}).items()}
-        ctx = replace(self._ctx, linears=replayed_linears(block.linears, errors))
-        return block.function(ctx, weights, *block.bind(x.to(self._device), side_inputs).values())
+        recorded = {name: t[first_row:][: len(x)] for name, t in self._recorded.get(block.name, {}).items()}
+        ctx = replaying(self._ctx, block, recorded)
+        result = block.function(ctx, weights, *block.bind(x.to(self._device), side_inputs).values())
+        if ctx.router:
+            self.routing.setdefault(block.name, ctx.router.experts_BTK)
+        return result
 
 
 def _first_rows(chunks: list[MicroBatch]) -> list[int]:

@@ -3,9 +3,10 @@
 A slice holds only the results that depend on nothing outside it, so its cost does not grow with the call.
 """
 
+import bisect
 import random
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -37,7 +38,7 @@ class Picker:
 
 def slices(op: str, call: Call, pick: Picker) -> list[Call]:
     spec = OPS[op]
-    cuts = {"tokens": _by_tokens, "matmul": _of_matmul, "columns": _by_columns}
+    cuts = {"tokens": _by_tokens, "matmul": _of_matmul, "columns": _by_columns, "groups": _of_a_group}
     return (cuts | {"quantized rows": _quantized_rows, "quantized tile": _quantized_tile})[spec.slicing](
         spec, call, pick
     )
@@ -91,6 +92,32 @@ def _of_matmul(spec: OpSpec, call: Call, pick: Picker) -> list[Call]:
     if "weight" in call.gradients:
         rows, columns = (pick(["weight"], axis, weight.shape[axis]) for axis in (0, 1))
         tiles.append(tile("weight", (every,) * (x.ndim - 1), rows, columns, call.gradients["weight"]))
+    return tiles
+
+
+def _of_a_group(spec: OpSpec, call: Call, pick: Picker) -> list[Call]:
+    """The tiles of one expert's linear: that of a random row, or where a result is most wrong."""
+    ends = call.inputs["ends"].tolist()
+    row = pick(["out", "x"], 0, ends[-1], 1).start
+    expert = pick.worst["weight"][0] if "weight" in pick.worst else bisect.bisect_right(ends, row)
+    rows = slice([0, *ends][expert], ends[expert])
+    if rows.start == rows.stop:
+        return []
+    inputs, outputs, upstream, gradients = (
+        {name: t[expert] if name == "weight" else t[rows] for name, t in group.items() if name != "ends"}
+        for group in (call.inputs, call.outputs, call.output_gradients, call.gradients)
+    )
+    # The places of the worst elements, as indices of that linear's tensors.
+    worst = {
+        name: at[1:] if name == "weight" else (max(0, at[0] - rows.start), at[1]) for name, at in pick.worst.items()
+    }
+    tiles = _of_matmul(
+        spec, Call(inputs, call.differentiable, outputs, upstream, gradients), replace(pick, worst=worst)
+    )
+    for tile in tiles:
+        tile.inputs["ends"] = torch.tensor([len(tile.inputs["x"])], dtype=torch.int32)
+        for group in (tile.inputs, tile.gradients):
+            group |= {name: t[None] for name, t in group.items() if name == "weight"}
     return tiles
 
 

@@ -25,7 +25,7 @@ _STEP = re.compile(rb'"step": ?(\d{1,18})')
 _COMPARED = ("loss", "grad_norm", "lr", "tokens_per_s")
 #: Ends the name of a column that holds a value for each source of the data.
 BY_SOURCE = "_by_source"
-_PLOTTED = ("loss", "twin_loss", "eval_loss", "twin_eval_loss", "grad_norm", "tokens_per_s")
+_PLOTTED = ("expert_load_max", "loss", "twin_loss", "eval_loss", "twin_eval_loss", "grad_norm", "tokens_per_s")
 
 
 class _DamagedLineError(VktrainError):
@@ -152,8 +152,8 @@ def read_curves(folder: Path, null_is_missing: bool = False) -> Curves:
 
 
 def flat_row(row: dict[str, Any]) -> dict[str, Any]:
-    """A row of metrics with a column for each source, such as `eval_loss/books.txt`."""
-    flat = {name: value for name, value in row.items() if not name.endswith(BY_SOURCE)}
+    """A row of metrics with a column for each source, such as `eval_loss/books.txt`, and none for each expert."""
+    flat = {name: value for name, value in row.items() if not name.endswith((BY_SOURCE, "expert_load"))}
     for name in (name for name in row if name.endswith(BY_SOURCE)):
         flat |= {f"{name.removesuffix(BY_SOURCE)}/{source}": value for source, value in row[name].items()}
     return flat

@@ -222,6 +222,8 @@ class TwinSummary:
     difference: float | None
     se: float | None
     seconds: float
+    #: The mean share of a step's picks of experts that were not the run's.
+    routing_differs: float | None = None
 
 
 @dataclass(frozen=True)
@@ -295,6 +297,8 @@ class Summary:
     #: Empty unless the evaluation windows are from several sources.
     eval_loss_by_source: dict[str, float] = field(default_factory=dict)
     quantization: Quantization | None = None
+    #: By layer, each expert's picks in the last step, over their mean.
+    expert_load: dict[str, tuple[float, ...]] | None = None
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from vktrain.record.jsonl import Curves, Series, read_curves
 from vktrain.record.run import RunOverview, read_overview
 from vktrain.record.schema import Coverage, Finding, ShadowSummary, Start
 from vktrain.report import blocks as shared
-from vktrain.report import charts, layers, quantization
+from vktrain.report import charts, experts, layers, quantization
 from vktrain.report.formatting import loss, natural_order, number, percent, sentence, signed
 from vktrain.report.page import Badge, Cell, Cells, Charts, Collapsible, Item, Page, Stat, Stats, Table, Text, asides
 
@@ -50,6 +50,7 @@ def run_page(folder: Path) -> Page:
             "Paired differences": _paired(run, shadow),
             layers.TITLE: layers.error_blocks({folder: None}),
             quantization.TITLE: quantization.cost_blocks(run.summary),
+            experts.TITLE: experts.load_blocks(run.summary, curves),
             "Provenance": _provenance(run, shadow),
             "Speed": _speed(run, curves),
         },

@@ -43,6 +43,7 @@ from vktrain.train.initialize import initialize
 from vktrain.train.memory_plan import Devices, layout_of, plan_memory, with_earlier_sums
 from vktrain.train.observers.checkpoint import Checkpointer, Checkpoints, LiveTensors
 from vktrain.train.observers.evaluation import Evaluator, Validator
+from vktrain.train.observers.experts import ExpertLoadMeter
 from vktrain.train.observers.metrics import MetricsReader
 from vktrain.train.observers.quantization import QuantizationMeter
 from vktrain.train.observers.records import RecordGuard
@@ -248,6 +249,9 @@ def build_observers(
         observers.append(ShadowObserver(context, directory, checkpoints.committed))
     if config.recipe:
         observers.append(QuantizationMeter(context))
+    if config.model.experts:
+        observers.append(load := ExpertLoadMeter(context))
+        metrics.sinks.insert(0, load.annotate)
     if twin := components.twin:
         twin.evaluate_candidate = evaluator.window_losses
         observers.append(twin)
@@ -310,9 +314,9 @@ def _with_precision(config: Config, backend: Backend, stored: Config | None) -> 
         wanted = config.base_precision if config.precision == "auto" else config.precision
         return replace(config, precision=choose_precision(backend, wanted), base_precision="auto")
     spec = model_spec(config.model)
-    if not any(layer.linears for layer in spec.layers):
+    if not all(layer.linears for layer in spec.layers):
         raise VktrainError(
-            f"precision={config.recipe} would change nothing: {spec.family}'s layers declare no linears."
+            f"{spec.family} has no precision={config.recipe}: its layers declare no linears to quantize."
         )
     backend.quantized_kernel(config.recipe)
     base = stored.base_precision if stored and config.base_precision == "auto" else config.base_precision
@@ -323,6 +327,7 @@ def _exact_config(config: Config) -> Config:
     for conflicts, what in (
         (config.engine.name != "ddp", f"engine={config.engine.name} sums in an order that depends on the ranks"),
         (config.recipe, f"precision={config.recipe} shares scales among tokens"),
+        (config.model.experts, "a mixture of experts has no batch-invariant kernels"),
         (config.compile is True, "compile=true sums in an order that depends on the threads"),
         (config.deterministic is False, "deterministic=false lets the bits change from run to run"),
     ):

@@ -21,10 +21,19 @@ from vktrain.model.families import model_spec
 from vktrain.model.quantized import Product, watching
 from vktrain.model.spec import ComputeContext
 from vktrain.numerics.call import HOST, Call, Function, Results, Tensors, replay
-from vktrain.numerics.call_site import CallSite, ReplayResult, block_outputs, control_ops, direct_ops, replay_trusted
+from vktrain.numerics.call_site import (
+    CallSite,
+    ReplayResult,
+    block_outputs,
+    control_ops,
+    direct_ops,
+    replay_trusted,
+    replaying,
+    routing_call,
+)
 from vktrain.numerics.ops import QUANTIZED_OPS
 from vktrain.numerics.products import ProductRecorder
-from vktrain.numerics.quantization import replayed_linears
+from vktrain.numerics.routing import ROUTER_LOGITS, ROUTING
 
 #: Injects a fault into a block.
 FaultHook = Callable[[Block], None]
@@ -36,11 +45,12 @@ class KernelError(VktrainError):
 
 @dataclass(frozen=True)
 class BlockRun:
-    """A block's call with its results. If its linears are quantized, also their errors and their ops' calls."""
+    """A block's call with its results. Also what a replay must be given, and the calls that made that."""
 
     call: Call
-    errors: Tensors
-    quantized_calls: list[tuple[CallSite, Call]]
+    #: Its routing, or the errors of its quantized linears.
+    recorded: Tensors
+    live_calls: list[tuple[CallSite, Call]]
 
 
 class Candidate:
@@ -71,7 +81,7 @@ class Candidate:
                 block.quantize(RECIPES[recipe], compile_once if compiled else None)
             if inject:
                 inject(block)
-            block.register_forward_hook(lambda ran, arguments, out: block_outputs(ran.spec, out, arguments, ctx.dtype))
+            block.register_forward_hook(lambda ran, arguments, out: block_outputs(ran.spec, out, arguments, ran.ctx))
 
     def site(self, where: str, op: str | None = None) -> CallSite:
         return CallSite(self.model, self.precision, where, op)
@@ -93,8 +103,8 @@ class Candidate:
         def run(inputs: Tensors) -> Tensors:
             weights = {key: inputs[key] for key in self.spec.blocks[block].weights}
             module = self.blocks[block]
-            # A capsule of a quantized block brings the errors of its linears.
-            module.ctx = replace(module.ctx, linears=replayed_linears(weights, inputs))
+            # A capsule brings its routing, and the errors of its quantized linears.
+            module.ctx = replaying(module.ctx, module.spec, inputs)
             return torch.func.functional_call(module, weights, tuple(self.site(block).positional(inputs)))
 
         return run
@@ -116,7 +126,11 @@ class Candidate:
         with self.backend.full_precision():
             for product in products:
                 recorder(product)
-        return BlockRun(recorder.completed(replace(call, **vars(got))), recorder.errors, calls)
+        recorded = recorder.errors
+        if router := self.blocks[block].ctx.router:
+            recorded[ROUTING] = router.experts_BTK.to(results_on)
+            calls.append(routing_call(self.site(block), got.outputs[ROUTER_LOGITS], recorded[ROUTING]))
+        return BlockRun(recorder.completed(replace(call, **vars(got))), recorded, calls)
 
     def replay_trusted(self, site: CallSite, call: Call) -> ReplayResult:
         with self.backend.full_precision():

@@ -92,7 +92,7 @@ def real_size_cost(plan: Plan, block: BlockSpec, shape: Shape) -> Cost:
     piece, sides = elements_at_once(device), 1 if itemsize == _FP32 else 2
     linears, composite, scores, kept = 0.0, 0.0, 0, tokens * spec.saved_bytes(block, itemsize)
     if block.role == "layer":
-        linears = 6.0 * tokens * block.size
+        linears = 6.0 * tokens * block.multiplied_size
         # The reference computes masked scores too.
         composite = 2 * tokens * (spec.flops_per_token(shape.seq_len) - spec.flops_per_token(1)) / len(spec.layers)
         scores = tokens * (spec.reference_elements(shape.seq_len)[1] - spec.reference_elements(0)[1])

@@ -1,17 +1,22 @@
 """Decoding with a KV cache against one whole pass over the same tokens, both with gradients off."""
 
 import math
+from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from vktrain.backend import Ops
 from vktrain.model.decoding import decode, forced, resident_weights, sampler
-from vktrain.model.spec import ComputeContext
+from vktrain.model.spec import ComputeContext, ModelSpec, Router
 from vktrain.numerics.call import Tensors
+from vktrain.numerics.call_site import routing_call
+from vktrain.numerics.routing import ROUTING
 from vktrain.numerics.samples import Generator
 from vktrain.record.conformance import Aggregates
 from vktrain.verify.accuracy import aggregates
-from vktrain.verify.candidate import Candidate, KernelError, under_test
+from vktrain.verify.candidate import Candidate, KernelError, implementation, under_test
 from vktrain.verify.invariance import difference
 from vktrain.verify.matrix import MODEL, Matrix, RowKey
 from vktrain.verify.model import ModelSetup, score_logprobs
@@ -34,15 +39,23 @@ def check_decoding(matrix: Matrix, setup: ModelSetup, candidate: Candidate) -> t
         for cell in (DECODE, RESCORE):
             place, first = RowKey(MODEL, cell), number == 0
             try:
-                windows_BW, cached_BN, whole_BN = _both_ways(candidate, ctx, weights, cell, setup.seed, number)
+                logged = replace(ctx, router=(log := _RoutingLog()))
+                windows_BW, cached_BN, whole_BN = _both_ways(candidate, logged, weights, cell, setup.seed, number)
             except KernelError as error:
                 detail = matrix.accuracy_row(place, "forward", name).error = f"the model raised in {cell}: {error}"
                 if first:
                     matrix.enter_invariance(place, "forward", name, math.inf, detail)
                 continue
+            recorded = {}
+            for layer, logits_BTE, experts_BTK in log.by_layer(candidate.spec, is_cached=cell == DECODE):
+                recorded[layer] = {ROUTING: experts_BTK}
+                chosen = candidate.replay_trusted(*routing_call(candidate.site(layer), logits_BTE, experts_BTK))
+                matrix.enter_call(RowKey("top_k", cell), implementation(ctx.ops, "top_k"), chosen)
             with torch.no_grad(), candidate.backend.full_precision():
                 ids_BT, targets_BT = (t.to(setup.reference_device) for t in (windows_BW[:, :-1], windows_BW[:, 1:]))
-                expected = [side.forward(ids_BT, targets_BT)[:, -NEW:].cpu() for side in setup.trusted(candidate)]
+                expected = [
+                    side.forward(ids_BT, targets_BT)[:, -NEW:].cpu() for side in setup.trusted(candidate, recorded)
+                ]
             what, got_BN = ("with", cached_BN) if cell == DECODE else ("without", whole_BN)
             label = f"model's output with gradients off and {what} a KV cache"
             matrix.enter(place, name, *score_logprobs(label, got_BN, *expected))
@@ -72,3 +85,23 @@ def _both_ways(
                 ctx, block.select(weights), *block.bind(x, side_inputs | {"targets": targets_BT}).values()
             )
         return windows_BW, decoded.logprobs_BN.cpu(), x[:, -NEW:].cpu()
+
+
+class _RoutingLog(Router):
+    """Keeps the choices of all layers, in the cached passes and then in the whole one."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._calls: list[tuple[Tensor, Tensor]] = []
+
+    def __call__(self, ops: Ops, logits_BTE: Tensor, count: int) -> Tensor:
+        self._calls.append((logits_BTE.cpu(), super().__call__(ops, logits_BTE, count).cpu()))
+        return self.experts_BTK
+
+    def by_layer(self, spec: ModelSpec, is_cached: bool) -> Iterator[tuple[str, Tensor, Tensor]]:
+        """Each layer with its logits and experts."""
+        layers = [layer.name for layer in spec.layers if layer.is_routed]
+        for index, layer in enumerate(layers):
+            *cached, whole = self._calls[index :: len(layers)]
+            logits, experts = zip(*cached if is_cached else [whole], strict=True)
+            yield layer, torch.cat(logits, 1), torch.cat(experts, 1)

@@ -17,6 +17,8 @@ from vktrain.record.verdict import decide
 from vktrain.verify.accuracy import AccuracyRow, row_status, score_observation
 
 MODEL, TRAINING, REAL_SIZE = "model", "training", "real_size"
+#: The cell of the ops that have no sample in the layouts of sequences.
+EDGE_CASES = "edge_cases"
 DIRECTIONS: tuple[Direction, ...] = ("forward", "backward")
 
 # Past this, a row points to the first capsule of its op. One of a large model's calls can take gigabytes.

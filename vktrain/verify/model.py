@@ -50,11 +50,11 @@ class ModelSetup:
         weights_BT *= loss_scale / weights_BT.sum()
         return MicroBatch(windows_BW[:, :-1].contiguous(), windows_BW[:, 1:].contiguous(), weights_BT)
 
-    def trusted(self, candidate: Candidate, errors: Mapping[str, Tensors] | None = None) -> list[ReferenceStep]:
+    def trusted(self, candidate: Candidate, recorded: Mapping[str, Tensors] | None = None) -> list[ReferenceStep]:
         """The reference and the control."""
         device = self.reference_device
         sides = reference_and_control(candidate.model, candidate.precision, candidate.backend.formats, device)
-        return [ReferenceStep(ctx, self.weights, device, True, errors) for ctx in sides]
+        return [ReferenceStep(ctx, self.weights, device, True, recorded) for ctx in sides]
 
 
 class BlockRunner:
@@ -62,17 +62,20 @@ class BlockRunner:
 
     def __init__(self, candidate: Candidate, weights: Mapping[str, Tensor], batch: MicroBatch) -> None:
         self._candidate, self._weights = candidate, weights
-        self._side_inputs = candidate.spec.tables(batch.ids_BT.shape[1]) | {"targets": batch.targets_BT}
+        self._side_inputs = candidate.spec.tables(batch.ids_BT.shape[1]) | {
+            "targets": batch.targets_BT,
+            "token_weights": batch.weights_BT,
+        }
         self._inputs: Tensors = {}
         self._upstream = -batch.weights_BT
         self._tied: Tensors = {}
-        #: By block, the errors of its quantized linears. Those of the backward pass are added as it goes.
-        self.errors: dict[str, Tensors] = {}
+        #: By block, `BlockRun.recorded`. What belongs to the backward pass is added as it goes.
+        self.recorded: dict[str, Tensors] = {}
         x = batch.ids_BT
         for block in candidate.blocks:
             self._inputs[block] = x
             ran = candidate.run_block(block, self._call(block))
-            x, self.errors[block] = ran.call.outputs["out"], ran.errors
+            x, self.recorded[block] = ran.call.outputs["out"], ran.recorded
         self.logprobs_BT = x
 
     def backward(self, block: str) -> BlockRun:
@@ -80,7 +83,7 @@ class BlockRunner:
         call = replace(self._call(block), output_gradients={"out": self._upstream})
         ran = self._candidate.run_block(block, call)
         self._upstream = ran.call.gradients.get(self._candidate.spec.blocks[block].arguments[0], self._upstream)
-        self.errors[block] = ran.errors
+        self.recorded[block] = ran.recorded
         return ran
 
     def parameter_gradients(self, block: str, call: Call) -> Tensors:
@@ -97,9 +100,9 @@ class Expected:
     """The reference's and the control's gradients, made a block at a time as they are asked for."""
 
     def __init__(
-        self, setup: ModelSetup, candidate: Candidate, batch: MicroBatch, errors: Mapping[str, Tensors] | None = None
+        self, setup: ModelSetup, candidate: Candidate, batch: MicroBatch, recorded: Mapping[str, Tensors] | None = None
     ) -> None:
-        self._candidate, self._sides = candidate, setup.trusted(candidate, errors)
+        self._candidate, self._sides = candidate, setup.trusted(candidate, recorded)
         placed = batch.map(lambda tensor: tensor.to(setup.reference_device))
         self._streams = [side.gradients([placed]) for side in self._sides]
         self._gradients: list[Tensors] = []
@@ -138,7 +141,7 @@ def check_model_accuracy(
     def check_block(runner: BlockRunner, expected: Expected, block: str) -> None:
         ran = runner.backward(block)
         call = ran.call
-        for op_site, op_call in ran.quantized_calls:
+        for op_site, op_call in ran.live_calls:
             op, replayed = str(op_site.op), candidate.replay_trusted(op_site, op_call.to(HOST))
             matrix.enter_call(RowKey(op, TRAINING), implementation(candidate.ops_in(block), op), replayed)
         compiled = candidate.compiled and candidate.blocks[block].is_compiled
@@ -159,7 +162,7 @@ def check_model_accuracy(
         batch = setup.batch(candidate, number)
         try:
             runner = BlockRunner(candidate, setup.weights, batch)
-            expected = Expected(setup, candidate, batch, runner.errors)
+            expected = Expected(setup, candidate, batch, runner.recorded)
             for block in reversed(candidate.blocks):
                 check_block(runner, expected, block)
         except KernelError as error:
@@ -189,7 +192,9 @@ def check_model_invariance(matrix: Matrix, setup: ModelSetup, candidate: Candida
         runner = BlockRunner(candidate, setup.weights, batch)
         for block in reversed(candidate.blocks):
             ran = runner.backward(block)
-            inputs = {name: tensor for name, tensor in ran.call.inputs.items() if name not in ran.errors}
+            inputs = {name: tensor for name, tensor in ran.call.inputs.items() if name not in ran.recorded}
+            # The balancing loss is that of a whole sequence, which some cells cut up.
+            inputs |= {name: torch.zeros_like(t) for name, t in inputs.items() if name == "token_weights"}
             yield candidate.site(block), replace(ran.call, inputs=inputs, outputs={}, gradients={})
             del ran, inputs
 

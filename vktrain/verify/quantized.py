@@ -12,9 +12,8 @@ from vktrain.numerics.ops import QUANTIZED_OPS
 from vktrain.numerics.products import op_calls
 from vktrain.numerics.samples import Generator
 from vktrain.verify.candidate import Candidate, KernelError, implementation
-from vktrain.verify.matrix import Matrix, RowKey
+from vktrain.verify.matrix import EDGE_CASES, Matrix, RowKey
 
-EDGE_CASES = "edge_cases"
 # Tokens, input width and output width. The first fills no tile and no block of scales, and the last has long sums.
 _SHAPES = ((67, 200, 75), (128, 64, 256), (1, 96, 48), (4100, 48, 32), (32, 4128, 48))
 

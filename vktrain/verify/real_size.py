@@ -80,19 +80,19 @@ class RealSizeCheck:
 
     def _check_block(self, side: Candidate, block: BlockSpec, call: Call, is_displaced: bool) -> list[str]:
         """Judges the block and the calls that it makes, and returns their descriptions."""
-        is_quantized = bool(side.blocks[block.name].linears)
-        judged = [] if is_quantized else self._check_ops(side, block, call, is_displaced)
+        is_recorded = bool(side.blocks[block.name].linears) or block.is_routed
+        judged = [] if is_recorded else self._check_ops(side, block, call, is_displaced)
         if is_displaced:
             return judged
         ran = side.run_block(block.name, call, self._device)
-        while ran.quantized_calls:
-            site, op_call = ran.quantized_calls.pop(0)
+        while ran.live_calls:
+            site, op_call = ran.live_calls.pop(0)
             name = implementation(side.ops_in(block.name), str(site.op))
             self._enter(RowKey(str(site.op), REAL_SIZE), name, site, op_call.to(self._device))
             judged.append(_describe(site, op_call))
         site = replace(side.site(block.name), compiled=side.compiled and side.blocks[block.name].is_compiled)
         self._enter(RowKey(MODEL, REAL_SIZE), side.implementation, site, ran.call)
-        return judged + (self._check_ops(side, block, ran.call, is_displaced) if is_quantized else [])
+        return judged + (self._check_ops(side, block, ran.call, is_displaced) if is_recorded else [])
 
     def _check_ops(self, side: Candidate, block: BlockSpec, call: Call, is_displaced: bool) -> list[str]:
         """Judges the calls that the block makes, and returns their descriptions."""
@@ -142,7 +142,7 @@ class RealSizeCheck:
             else 1 + make.weight(*w.shape, std=0.25)
             for key, w in block.weights.items()
         }
-        side_inputs = spec.tables(shape.seq_len) | {"targets": make.ids}
+        side_inputs = spec.tables(shape.seq_len) | {"targets": make.ids, "token_weights": make.per_token().abs()}
         if shape.documents:
             starts_BT = torch.special.ndtr(make.per_token()) < _DOCUMENTS_IN_A_SEQUENCE / shape.seq_len
             side_inputs["segments"] = starts_BT.cumsum(1)

@@ -25,11 +25,10 @@ from vktrain.config.schema import ModelConfig
 from vktrain.errors import VktrainError
 from vktrain.model.spec import ComputeContext
 from vktrain.numerics.call import HOST, Call, Function, Results, Tensors, lay_out, replay
-from vktrain.numerics.call_site import CallSite, ReplayResult, block_outputs, replay_trusted
+from vktrain.numerics.call_site import CallSite, ReplayResult, block_outputs, replay_trusted, replaying
 from vktrain.numerics.capsule import TENSORS, TorchSite, sampled_slices
 from vktrain.numerics.contract import Contract, Limits
 from vktrain.numerics.metrics import aligned, measure
-from vktrain.numerics.quantization import replayed_linears
 from vktrain.record.files import file_sha256, json_sha256, to_json
 from vktrain.record.schema import Observation, Verdict
 from vktrain.shadow.external.capsules import run_in_torch
@@ -139,8 +138,8 @@ class _Kernel:
 
         def run(inputs: Tensors) -> Tensors:
             weights, arguments = {key: inputs[key] for key in site.block.weights}, site.positional(inputs)
-            with_errors = replace(ctx, linears=replayed_linears(site.block.weights, inputs))
-            return block_outputs(site.block, self._function(with_errors, weights, *arguments), arguments, ctx.dtype)
+            own = replaying(ctx, site.block, inputs)
+            return block_outputs(site.block, self._function(own, weights, *arguments), arguments, own)
 
         return run
 

@@ -20,7 +20,7 @@ from vktrain.numerics.call_site import direct_ops
 from vktrain.numerics.capsule import Origin
 from vktrain.numerics.contract import load_contract
 from vktrain.numerics.judge import idle_cores
-from vktrain.numerics.ops import QUANTIZED_OPS, is_composite
+from vktrain.numerics.ops import OPS, is_composite
 from vktrain.record.conformance import (
     FORMAT,
     Aggregates,
@@ -42,12 +42,13 @@ from vktrain.verify.bisection import diagnosis, try_swaps
 from vktrain.verify.candidate import Candidate, implementation
 from vktrain.verify.cost import Machine, real_size_cost, small_cells_cost
 from vktrain.verify.decoding import check_decoding
+from vktrain.verify.experts import check_expert_ops
 from vktrain.verify.layouts import CELLS
-from vktrain.verify.matrix import MODEL, REAL_SIZE, TRAINING, Matrix, RowKey
+from vktrain.verify.matrix import EDGE_CASES, MODEL, REAL_SIZE, TRAINING, Matrix, RowKey
 from vktrain.verify.model import BLOCKS, COMPILED, ModelSetup, check_model_accuracy, check_model_invariance
 from vktrain.verify.ops import check_op_accuracy, check_op_invariance
 from vktrain.verify.planning import plan_verification, real_shape, whole_model_shape
-from vktrain.verify.quantized import EDGE_CASES, check_quantized_ops
+from vktrain.verify.quantized import check_quantized_ops
 from vktrain.verify.real_size import RealSizeCheck
 
 log = logging.getLogger(__name__)
@@ -108,26 +109,29 @@ class Verification:
             for op, cell in _required(candidate):
                 if cell != REAL_SIZE:
                     matrix.enter_gap(RowKey(op, cell), names[op], whole.not_tried())
-            for op, cell in itertools.product([*candidate.spec.op_names, MODEL], CELLS):
+            for op, cell in itertools.product([*_laid_out(candidate), MODEL], CELLS):
                 matrix.enter_invariance_gap(RowKey(op, cell), names[op], whole.not_tried())
             return
         setup = ModelSetup(self._plan.initial_weights, self._device, whole.shape.sequences, whole.shape.seq_len, seed)
         log.info("checking each op")
-        for op in candidate.spec.op_names:
+        for op in _laid_out(candidate):
             check_op_accuracy(matrix, candidate, op, seed, displaced=False)
             check_op_invariance(matrix, candidate, op, seed)
             if displaced:
                 check_op_accuracy(matrix, displaced, op, seed, displaced=True)
         if candidate.recipe:
             check_quantized_ops(matrix, candidate, seed)
+        if candidate.model.experts:
+            check_expert_ops(matrix, candidate, seed)
         log.info("checking the model's accuracy")
         self._parameters = check_model_accuracy(matrix, setup, candidate, displaced)
         log.info("checking the model's invariance")
         check_model_invariance(matrix, setup, candidate)
         log.info("checking decoding")
         self._aggregates = check_decoding(matrix, setup, candidate)
-        # A swap would change every later rounding to 8 bits, and so need a reference of its own.
-        if not candidate.recipe and any((r.op, r.cell, r.status) == (MODEL, TRAINING, "fail") for r in matrix.rows()):
+        # A swap would change later roundings to 8 bits or the routing, and so need a reference of its own.
+        can_swap = not (candidate.recipe or candidate.model.experts)
+        if can_swap and any((r.op, r.cell, r.status) == (MODEL, TRAINING, "fail") for r in matrix.rows()):
             log.info("swapping each op for its trusted version")
             self._swaps = try_swaps(setup, candidate)
 
@@ -220,13 +224,19 @@ def _write(result: Conformance) -> None:
         log.warning("report.html was not written: %s", describe(error))
 
 
+def _laid_out(candidate: Candidate) -> list[str]:
+    """The ops that are sampled in the cells of layouts."""
+    return [op for op in candidate.op_names if OPS[op].sample]
+
+
 def _required(candidate: Candidate) -> list[tuple[str, str]]:
     """The ops and cells that a `pass` needs: each op in every cell, and the model with its blocks and ops."""
     trained = {op for block in candidate.spec.kinds.values() for op in direct_ops(block, bool(candidate.recipe))}
     places = [
-        (op, cell) for op in candidate.spec.op_names for cell in (*CELLS, *[TRAINING, REAL_SIZE] * (op in trained))
+        (op, cell)
+        for op in candidate.op_names
+        for cell in (*(CELLS if OPS[op].sample else [EDGE_CASES]), *[TRAINING, REAL_SIZE] * (op in trained))
     ]
-    places += itertools.product(QUANTIZED_OPS * bool(candidate.recipe), (EDGE_CASES, TRAINING, REAL_SIZE))
     return places + [(MODEL, cell) for cell in (TRAINING, BLOCKS, *[COMPILED] * candidate.compiled, REAL_SIZE)]
 
 
@@ -239,7 +249,11 @@ def verdict(rows: Sequence[Row], candidate: Candidate, fault: str | None, real: 
         failures=[_failure(row) for row in sorted(gating, key=_cause_first) if row.status == "fail"],
         gaps=[row.detail for row in gating if row.status == "n/a"],
         checked={f"{row.judgment} of {row.op} in {row.cell}": True for row in gating if not row.displaced},
-        required=(f"{way}_accuracy of {op} in {cell}" for op, cell in places for way in ("forward", "gradient")),
+        required=(
+            f"{way}_accuracy of {op} in {cell}"
+            for op, cell in places
+            for way in ("forward", *["gradient"] * (op == MODEL or OPS[op].has_backward))
+        ),
         caveats=[f"fault={fault} changed nothing that stands out from rounding in this model."] if fault else [],
         passed=f"no error stood out from rounding in {accurate} accuracy rows, which include the recipe's micro-batch: "
         f"{real}.{invariant}",

@@ -281,3 +281,8 @@ def test_fp8_is_refused_and_int8_says_that_it_is_emulated(tmp_path):
         train(tmp_path, *WATCHED, "precision=mxfp8")
     summary = train(tmp_path, *WATCHED, "precision=int8", "steps=1")
     assert (summary.shadow.verdict, summary.quantization.emulated) == ("pass", True)
+
+
+def test_experts_run_on_the_grouped_matmul_and_pass(tmp_path, monkeypatch):
+    monkeypatch.delattr(Ops, "grouped_linear")
+    assert train(tmp_path, *WATCHED, "model.experts=4", "precision=bf16", "steps=1").shadow.verdict == "pass"

@@ -22,8 +22,23 @@ def layer(
     segments_BT: Tensor | None = None,
     window: int | None = None,
 ) -> Tensor:
-    ops, config, dtype = ctx.ops, ctx.config, ctx.dtype
+    x_BTC = x_BTC + self_attention(ctx, weights, x_BTC, cos_TD, sin_TD, segments_BT, window)
+    h_BTC = ctx.ops.rms_norm(x_BTC, weights["ffn_norm"], ctx.config.norm_eps).to(ctx.dtype)
+    gate_BTF, up_BTF = ctx.linear(h_BTC, weights, "gate_up").chunk(2, dim=-1)
+    return x_BTC + ctx.swiglu_linear(gate_BTF, up_BTF, weights, "down")
 
+
+def self_attention(
+    ctx: ComputeContext,
+    weights: Weights,
+    x_BTC: Tensor,
+    cos_TD: Tensor,
+    sin_TD: Tensor,
+    segments_BT: Tensor | None,
+    window: int | None,
+) -> Tensor:
+    """What a layer's first half adds to the residual stream."""
+    ops, config, dtype = ctx.ops, ctx.config, ctx.dtype
     h_BTC = ops.rms_norm(x_BTC, weights["attention_norm"], config.norm_eps).to(dtype)
     qkv = ctx.linear(h_BTC, weights, "qkv")
     if config.qkv_bias:
@@ -40,11 +55,7 @@ def layer(
         mixed_BHTD = ops.attention(q_BHTD, k_BKTD, v_BKTD, *([] if segments_BT is None else [segments_BT]))
     else:
         mixed_BHTD = ops.sliding_window_attention(q_BHTD, k_BKTD, v_BKTD, segments_BT, window)
-    x_BTC = x_BTC + ctx.linear(mixed_BHTD.transpose(1, 2).flatten(2), weights, "out")
-
-    h_BTC = ops.rms_norm(x_BTC, weights["ffn_norm"], config.norm_eps).to(dtype)
-    gate_BTF, up_BTF = ctx.linear(h_BTC, weights, "gate_up").chunk(2, dim=-1)
-    return x_BTC + ctx.swiglu_linear(gate_BTF, up_BTF, weights, "down")
+    return ctx.linear(mixed_BHTD.transpose(1, 2).flatten(2), weights, "out")
 
 
 def sliding_window_layer(

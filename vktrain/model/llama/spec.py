@@ -149,12 +149,11 @@ class Llama(ModelSpec):
         return rope.reference_tables(self.config, length)
 
     def flops_per_token(self, seq_len: int) -> float:
-        shapes = [weight.shape for block in (*self.layers, self.head) for weight in block.weights.values()]
         # Attention counts only the keys that a query may see.
         spans = [min(window or seq_len, seq_len) for window in self.config.windows]
         pairs = sum(span * (span + 1) // 2 + (seq_len - span) * span for span in spans)
         attention = 2 * self.config.heads * self.config.head_dim * pairs / seq_len
-        return 6.0 * (sum(math.prod(shape) for shape in shapes if len(shape) == 2) + attention)
+        return 6.0 * (sum(block.multiplied_size for block in (*self.layers, self.head)) + attention)
 
     def saved_bytes(self, block: BlockSpec, itemsize: int) -> int:
         c = self.config

@@ -12,13 +12,14 @@ from torch import Tensor
 
 from vktrain.model.decoder import Block
 from vktrain.numerics.call import HOST, Call, Results, Tensors, copy_as_laid_out, replay
-from vktrain.numerics.call_site import CallSite, ReplayResult, block_outputs
+from vktrain.numerics.call_site import CallSite, ReplayResult, block_outputs, routing_call
 from vktrain.numerics.contract import load_contract
 from vktrain.numerics.judge import Judge
 from vktrain.numerics.messages import INCOMING_GRADIENT
 from vktrain.numerics.metrics import largest
 from vktrain.numerics.products import ProductRecorder, naming_staleness
 from vktrain.numerics.recorder import CallRecorder, RecordingOps
+from vktrain.numerics.routing import ROUTER_LOGITS, ROUTING
 from vktrain.record.schema import ErrorMetrics, Observation
 from vktrain.shadow.native.check import Check, Round, watch_products
 from vktrain.shadow.native.context import ShadowContext
@@ -100,7 +101,9 @@ class CallCheck(Check):
         def after(block: Any, arguments: tuple[Tensor, ...], output: Tensor) -> None:
             nonlocal passes_seen
             if passes_seen == due.micro_batch:
-                self._recorders[spec.name].returned(block_outputs(spec, output, arguments, block.ctx.dtype))
+                self._recorders[spec.name].returned(block_outputs(spec, output, arguments, block.ctx))
+                if block.ctx.router:
+                    self._recorders[spec.name].call.inputs[ROUTING] = keep(ROUTING, block.ctx.router.experts_BTK)
             passes_seen += 1
 
         hooks.enter_context(block.register_forward_pre_hook(before))
@@ -133,6 +136,9 @@ class CallCheck(Check):
         context, device = self.context, self.context.backend.device
         site = CallSite(context.config.model, context.precision, block.spec.name)
         observations: list[Observation] = []
+        if ROUTING in call.inputs:
+            chosen = routing_call(site, call.outputs[ROUTER_LOGITS], call.inputs[ROUTING])
+            observations += self._observe(*chosen, due, is_whole=True)
         recording = RecordingOps(
             block.ctx.ops,
             site,

@@ -16,7 +16,6 @@ from vktrain.model.memory import (
     optimizer_state_bytes,
     recorded_bytes,
 )
-from vktrain.model.spec import BlockSpec
 from vktrain.numerics.call import elements_at_once
 from vktrain.numerics.contract import load_contract
 from vktrain.numerics.reference_step import is_small, paged_bytes, rows_per_chunk
@@ -58,7 +57,7 @@ def replay_cost(config: Config, layout: BatchLayout, logits_per_chunk: int, spar
         recordings.append(sum(recorded_bytes(config, spec.blocks[name], layout.rows) for name in taken))
         queue = queue[len(taken) :]
 
-    layers, head = (6.0 * tokens * sum(map(_matrix_elements, blocks)) for blocks in (spec.layers, [spec.head]))
+    layers, head = (6.0 * tokens * sum(b.multiplied_size for b in blocks) for blocks in (spec.layers, [spec.head]))
     attention = tokens * spec.flops_per_token(config.seq_len) - layers - head
     scores = tokens * (spec.reference_elements(config.seq_len)[1] - spec.reference_elements(0)[1])
     logits, pieces = tokens * config.model.vocab_size, math.ceil(scores / _PIECE)
@@ -119,7 +118,3 @@ def replay_cost(config: Config, layout: BatchLayout, logits_per_chunk: int, spar
 def twin_bytes(config: Config) -> int:
     """The twin's weights, two copies of its gradient, and its optimizer's state. No engine shards them."""
     return 3 * _FP32 * model_spec(config.model).parameter_count + optimizer_state_bytes(config)
-
-
-def _matrix_elements(block: BlockSpec) -> int:
-    return sum(math.prod(weight.shape) for weight in block.weights.values() if len(weight.shape) == 2)

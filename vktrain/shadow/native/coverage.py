@@ -8,7 +8,7 @@ from vktrain.backend.provenance import declared_formats
 from vktrain.backend.quantization import numbers_of
 from vktrain.numerics.call_site import direct_ops
 from vktrain.numerics.detector import coverage_key
-from vktrain.numerics.ops import QUANTIZED_OPS
+from vktrain.numerics.ops import OPS, QUANTIZED_OPS
 from vktrain.record.schema import ShadowSummary
 from vktrain.shadow.driver import Driver
 from vktrain.shadow.native.check import Round
@@ -52,7 +52,8 @@ class CoverageKeeper:
         """Each rank's replays: of every kind of block and its ops, both ways, and of its gradient in the model."""
         for rank, (kind, block) in itertools.product(range(self._context.world.size), self._spec.kinds.items()):
             for call in ("block", *(f"op {op}" for op in direct_ops(block, bool(self._context.config.recipe)))):
-                yield from ((f"{call} {direction}", kind, rank) for direction in ("forward", "backward"))
+                has_backward = call == "block" or OPS[call.removeprefix("op ")].has_backward
+                yield from ((f"{call} {way}", kind, rank) for way in ("forward", *["backward"] * has_backward))
             if not all(weight.tied_to for weight in block.weights.values()):
                 yield "step backward", kind, rank
 

@@ -6,8 +6,9 @@
 import math
 from collections.abc import Iterable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,14 +18,16 @@ from torch import Tensor, nn
 from vktrain.backend.quantization import RECIPES
 from vktrain.data.layout import MicroBatch
 from vktrain.distributed.shard import is_sharded
+from vktrain.model.decoder import Decoder
 from vktrain.model.spec import ComputeContext, split_parameter_name
 from vktrain.numerics.call import HOST, Tensors
-from vktrain.numerics.call_site import CallSite
+from vktrain.numerics.call_site import CallSite, replay_trusted, routing_call
 from vktrain.numerics.contract import load_contract
 from vktrain.numerics.messages import TOKENS
 from vktrain.numerics.metrics import measure, measure_gradients
 from vktrain.numerics.products import ProductRecorder, rightful_error
 from vktrain.numerics.reference_step import ReferenceStep, chunks_of
+from vktrain.numerics.routing import ROUTING
 from vktrain.record.schema import Direction, ErrorMetrics, Observation
 from vktrain.shadow.native.check import Check, Round, watch_products
 from vktrain.shadow.native.context import ShadowContext
@@ -56,12 +59,17 @@ class StepCheck(Check):
         self._products: dict[str, ProductRecorder] = {}
         self._errors_device = context.errors_device() if context.config.recipe else HOST
         self._lacks_errors = False
+        self._routing: dict[str, Tensors] = {}
+        #: By routed layer, the `token_weights` that each pass has given it.
+        self._token_weights: dict[str, list[Tensor]] = {}
 
     def before_step(self, due: Round, hooks: ExitStack) -> None:
         engine = self.context.engine
 
-        def note_pass(model: nn.Module, inputs: tuple[Tensor, Tensor], logprobs_BT: Tensor) -> None:
-            seen = _Pass(*inputs, logprobs_BT.detach().clone(), torch.zeros_like(logprobs_BT))
+        def note_pass(model: nn.Module, inputs: tuple[Tensor, ...], logprobs_BT: Tensor) -> None:
+            seen = _Pass(inputs[0], inputs[1], logprobs_BT.detach().clone(), torch.zeros_like(logprobs_BT))
+            if len(self._passes) == due.micro_batch:
+                self._routing = _routing_of(engine.model)
             self._passes.append(seen)
             logprobs_BT.register_hook(lambda gradient: setattr(seen, "gradient_BT", gradient.clone()))
 
@@ -70,7 +78,13 @@ class StepCheck(Check):
                 with self.context.clock.charge("replay"):
                     self._gradients[name] = self._gradients.get(name, 0) + self._sampled(name, gradient).float()
 
+        def note_weights(layer: Any, inputs: tuple[Tensor, ...]) -> None:
+            given = inputs[layer.spec.arguments.index("token_weights")]
+            self._token_weights.setdefault(layer.spec.name, []).append(given)
+
         hooks.enter_context(engine.model.register_forward_hook(note_pass))
+        for layer in (layer for layer in engine.model.routers if layer in due.blocks):
+            hooks.enter_context(engine.model.blocks[layer].register_forward_pre_hook(note_weights))
         if due.wiring:
             self._rows = self._choose_rows(due)
             hooks.enter_context(engine.watch_own_gradients(note_gradient))
@@ -97,7 +111,7 @@ class StepCheck(Check):
 
     def forget(self) -> None:
         self._passes, self._rows, self._gradients, self.not_run = [], {}, {}, []
-        self._products, self._lacks_errors = {}, False
+        self._products, self._lacks_errors, self._routing, self._token_weights = {}, False, {}, {}
 
     def _record_errors(self, due: Round, hooks: ExitStack) -> None:
         """Records what quantizing has changed in each linear's products. The replay adds that to its own."""
@@ -124,7 +138,16 @@ class StepCheck(Check):
         is_right = torch.equal(ids[:count], own.ids_BT) and torch.equal(targets[:count], own.targets_BT)
         weights = F.pad(own.weights_BT, (0, 0, 0, len(ids) - count))
         total = -self.context.world.sum((logprobs.double() * weights).sum())
+        scaled = weights * scale
         return [
+            *(
+                _of_model(
+                    "backward",
+                    f"weight of the tokens in the balancing loss of {layer}",
+                    measure(torch.cat(given).cpu(), scaled, scaled),
+                )
+                for layer, given in self._token_weights.items()
+            ),
             _of_model("forward", TOKENS, ErrorMetrics("measured" if is_right else "broken")),
             _of_model("forward", "sum of the tokens' losses", measure(loss.cpu(), total, total.float())),
             _of_model(
@@ -157,9 +180,9 @@ class StepCheck(Check):
             for parts in zip(*(t.to(context.device).split(rows) for t in vars(batch).values()), strict=True)
         ]
         gradients, logprobs, paged = [], [], context.paged()
-        errors = {block: recorder.errors for block, recorder in self._products.items()}
+        recorded = self._routing | {block: recorder.errors for block, recorder in self._products.items()}
         for ctx in sides:
-            step = ReferenceStep(ctx, context.engine.weights(), context.device, paged, errors)
+            step = ReferenceStep(ctx, context.engine.weights(), context.device, paged, recorded)
             try:
                 with context.backend.full_precision():
                     gradients.append({name: self._sampled(name, g) for name, g in step.gradients(chunks, scale)})
@@ -213,12 +236,17 @@ def _of_model(direction: Direction, tensor: str, figures: ErrorMetrics) -> Obser
     return Observation("step", None, direction, "model", tensor, figures)
 
 
+def _routing_of(model: Decoder) -> dict[str, Tensors]:
+    """By layer, the routing of the model's last pass."""
+    return {name: {ROUTING: router.experts_BTK} for name, router in model.routers.items()}
+
+
 def _no_rows(due: Round) -> MicroBatch:
     return due.step.micro_batches[0].map(lambda tensor: tensor[:0].cpu())
 
 
 @torch.no_grad()
-def check_evaluation(context: ShadowContext) -> Observation:
+def check_evaluation(context: ShadowContext) -> list[Observation]:
     """Scores a few of the evaluation windows again, other ones on each rank."""
     eval_windows_NW, count = context.eval_windows_NW, load_contract().sampling.evaluation_windows
     rows = (context.world.rank * count + np.arange(min(count, context.rows))) % len(eval_windows_NW)
@@ -227,10 +255,15 @@ def check_evaluation(context: ShadowContext) -> Observation:
     got = context.engine.model(ids_BT.to(context.backend.device), targets_BT.to(context.backend.device))
     with context.backend.full_precision():
         reference, control = (
-            ReferenceStep(ctx, context.engine.weights(), context.device, paged=True)
+            ReferenceStep(ctx, context.engine.weights(), context.device, True, _routing_of(context.engine.model))
             .forward(ids_BT, targets_BT.to(context.device))
             .cpu()
             for ctx in context.reference_and_control()
         )
     figures = measure(got.cpu(), reference, control)
-    return Observation("evaluation", None, "forward", "model", "scoring of evaluation windows", figures)
+    observations = [Observation("evaluation", None, "forward", "model", "scoring of evaluation windows", figures)]
+    for name, router in context.engine.model.routers.items():
+        site = CallSite(context.config.model, context.precision, name)
+        chosen = replay_trusted(*routing_call(site, router.logits_BTE.cpu(), router.experts_BTK.cpu()), lambda *_: None)
+        observations += [replace(seen, check="evaluation", op=None) for seen in chosen.observations() if seen.says]
+    return observations

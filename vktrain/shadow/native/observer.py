@@ -142,7 +142,7 @@ class ShadowObserver(Observer):
 
     def on_evaluation(self, evaluation: Evaluation) -> Evaluation:
         with self._context.clock.pause_for("replay"):
-            self._driver.enter(evaluation.step, [check_evaluation(self._context)], is_spot=False)
+            self._driver.enter(evaluation.step, check_evaluation(self._context), is_spot=False)
         return evaluation
 
     def last_good_step(self) -> int | None:

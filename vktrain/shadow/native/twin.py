@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -24,6 +25,8 @@ from vktrain.record.schema import Evaluation, Summary, TwinEvaluation, TwinSumma
 from vktrain.shadow.native.context import ShadowContext
 
 log = logging.getLogger(__name__)
+
+_ROUTING_DIFFERS = "twin_routing_differs"
 
 
 class Twin(Observer):
@@ -56,7 +59,23 @@ class Twin(Observer):
             for name, weight in self._weights.items()
         }
         self._curve: list[tuple[float, float]] = []
-        self._unread: dict[int, float] = {}
+        self._unread: dict[int, dict[str, float]] = {}
+        #: The run's routing in this step's first pass, and for each step the share of it that the twin's differed in.
+        self._routing: dict[str, Tensor] = {}
+        self._routing_differs: list[float] = []
+        self._hooks = ExitStack()
+
+    def before_step(self, step: Step) -> None:
+        model, self._routing = self._context.engine.model, {}
+
+        def note(*arguments: object) -> None:
+            self._routing = self._routing or {name: router.experts_BTK for name, router in model.routers.items()}
+
+        if model.routers:
+            self._hooks.enter_context(model.register_forward_hook(note))
+
+    def before_update(self, step: Step, loss: Tensor) -> None:
+        self._hooks.close()
 
     def after_step(self, step: Step, loss: Tensor, update: Update) -> None:
         if step.number <= self._last_step:
@@ -68,7 +87,8 @@ class Twin(Observer):
     def annotate(self, row: dict[str, Any]) -> None:
         """Adds the twin's loss to a step's metrics."""
         if row["step"] in self._unread:
-            row["twin_loss"] = self._unread.pop(row["step"])
+            row |= self._unread.pop(row["step"])
+            self._routing_differs += [row[_ROUTING_DIFFERS]] if _ROUTING_DIFFERS in row else []
             self._curve.append((row["loss"], row["twin_loss"]))
 
     def on_evaluation(self, evaluation: Evaluation) -> Evaluation:
@@ -105,15 +125,17 @@ class Twin(Observer):
             difference=pair.difference if pair else None,
             se=pair.se if pair else None,
             seconds=self._context.clock.read("twin"),
+            routing_differs=float(np.mean(self._routing_differs)) if self._routing_differs else None,
         )
         return replace(summary, shadow=replace(summary.shadow, pearson=curves.pearson, twin=twin))
 
     def state(self) -> State:
         state = {f"{name}/{key}": tensor for name, own in self._state.items() for key, tensor in own.items()}
-        return State(self._weights | state, {"curve": self._curve, "evaluation": self.evaluation})
+        values = {"curve": self._curve, "evaluation": self.evaluation, "routing_differs": self._routing_differs}
+        return State(self._weights | state, values)
 
     def restore(self, values: dict[str, Any]) -> None:
-        self._curve = values["curve"]
+        self._curve, self._routing_differs = values["curve"], values.get("routing_differs", [])
         if values["evaluation"] and values["evaluation"]["step"] == self._last_step:
             self.evaluation = parse_as(TwinEvaluation, values["evaluation"])
 
@@ -121,7 +143,8 @@ class Twin(Observer):
     def _paged(self) -> bool:
         return self._context.paged()
 
-    def _train(self, step: Step) -> float:
+    def _train(self, step: Step) -> dict[str, float]:
+        """Trains one step, and returns the twin's columns of its metrics."""
         context, config = self._context, self._context.config.optimizer
         chunks = chunks_of(step.batch, context.rows, context.world, context.device)
         model = ReferenceStep(self._ctx, self._weights, context.device, self._paged)
@@ -140,7 +163,17 @@ class Twin(Observer):
             rule, state = self._rule(name, step.number, step.lr), self._state[name]
             self._weights[name], *new = rule.apply(weight, gradients[name].view_as(weight), list(state.values()))
             state.update(zip(rule.state_names, new, strict=True))
-        return -weighted_sum(logprobs, chunks, context.world)
+        columns = {"twin_loss": -weighted_sum(logprobs, chunks, context.world)}
+        return columns | ({_ROUTING_DIFFERS: self._share_of_other_picks(model.routing)} if self._routing else {})
+
+    def _share_of_other_picks(self, own: Mapping[str, Tensor]) -> float:
+        """The share of the twin's picks in all ranks' first sequences that the run did not make. A collective."""
+        counts = torch.zeros(2, dtype=torch.float64)
+        for layer, experts_BTK in own.items():
+            theirs_BTK = self._routing[layer][: len(experts_BTK)].to(experts_BTK.device)
+            is_other_BTK = (experts_BTK[..., None] != theirs_BTK[..., None, :]).all(-1)
+            counts += torch.tensor([int(is_other_BTK.sum()), is_other_BTK.numel()])
+        return float(torch.div(*self._context.world.sum(counts)))
 
     def _rule(self, name: str, count: int = 1, lr: float = 0.0) -> ReferenceRule:
         config, optimizer = self._context.config, self._context.engine.optimizer

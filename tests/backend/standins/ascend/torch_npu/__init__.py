@@ -9,11 +9,11 @@ import pretend_device
 import torch
 
 from torch_npu import hccl, npu
-from torch_npu.fused import npu_fusion_attention, npu_rms_norm, npu_rotary_mul, npu_swiglu
+from torch_npu.fused import npu_fusion_attention, npu_grouped_matmul, npu_rms_norm, npu_rotary_mul, npu_swiglu
 from torch_npu.native import KERNELS, pin_memory
 
 __version__ = "2.13.0"
-__all__ = ["npu", "npu_fusion_attention", "npu_rms_norm", "npu_rotary_mul", "npu_swiglu"]
+__all__ = ["npu", "npu_fusion_attention", "npu_grouped_matmul", "npu_rms_norm", "npu_rotary_mul", "npu_swiglu"]
 
 #: The real library reads this too early for a later change to count.
 fallback_is_an_error = os.environ.get("TORCH_NPU_FALLBACK_CPU_DISABLE") == "1"

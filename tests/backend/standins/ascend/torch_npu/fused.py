@@ -1,4 +1,4 @@
-"""The four fused ops. Each computes in FP32 and rounds once. What the documents rule out is an error."""
+"""The fused ops. Each computes in FP32 and rounds once. What the documents rule out is an error."""
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
@@ -114,3 +114,19 @@ def npu_rotary_mul(self, r1, r2, rotary_mode="half"):
         return x * cos + torch.stack((-x[..., 1::2], x[..., ::2]), dim=-1).flatten(-2) * sin
 
     return _Kernel.apply(formula, self, r1, r2)
+
+
+@torch.no_grad()
+def npu_grouped_matmul(x, weight, *, group_list=None, split_item=0, group_type=None, group_list_type=0):
+    """It has no backward pass."""
+    ((x,), (weight,)), ends = (x, weight), group_list.tolist()
+    _require_floats(x, weight)
+    _require(group_list.dtype == torch.int64 and len(ends) > 1, "group_list is int64, and has two groups or more")
+    _require(split_item in (2, 3) and group_list_type == 0, "the stand-in has one result, and running totals")
+    _require((group_type, weight.ndim) in ((0, 3), (2, 2)), "the weight is 3-D to cut m, and 2-D to cut k")
+    _require(ends == sorted(ends) and ends[-1] == x.shape[group_type // 2], "the groups end where the axis does")
+    spans = [slice(*pair) for pair in zip([0, *ends], ends, strict=False)]
+    if group_type == 0:
+        return [torch.cat([x[rows] @ matrix for rows, matrix in zip(spans, weight, strict=True)])]
+    _require(x.T.is_contiguous(), "to cut k, x is transposed")
+    return [torch.stack([x[:, rows] @ weight[rows] for rows in spans])]
