@@ -11,11 +11,17 @@ from tests.model.oracles import oracle
 from tests.shadow.test_capsule_script import judge_of
 from tests.support.faults import TRUTH, cause
 from vktrain.backend import Ops
+from vktrain.backend.discovery import load_backend
 from vktrain.backend.quantization import cast_saturating
 from vktrain.config.recipe import load_config
+from vktrain.config.schema import ModelConfig
 from vktrain.distributed.world import World
 from vktrain.faults.injection import FAULTS
 from vktrain.model.quantized import QuantizedLinear
+from vktrain.numerics.call import Call
+from vktrain.numerics.call_site import CallSite, replay_trusted
+from vktrain.numerics.contract import load_contract
+from vktrain.numerics.judge import Judge
 from vktrain.numerics.quantization import by_recipe
 from vktrain.shadow.native.product_meter import ProductMeter
 from vktrain.train.trainer import train_run
@@ -171,3 +177,26 @@ def test_the_last_sweep_sees_a_late_fault_in_rows_that_no_spot_check_takes(tmp_p
 
 def test_a_step_of_one_token_passes(tmp_path):
     assert train(tmp_path, *WATCHED, "precision=int8", "batch_size=1", "seq_len=1").shadow.verdict != "fail"
+
+
+def test_a_short_sum_beyond_the_estimate_gets_a_control_that_sums_short():
+    """Two large terms cancel, and while the first is in the sum, the small ones lose their last bits."""
+    backend, generator = load_backend("emulated:chip=h100"), torch.Generator().manual_seed(0)
+    a, b = (torch.randn(64, 128, generator=generator) for _ in range(2))
+    a[:, 0], a[:, -1], b[:, 0], b[:, -1] = 40, 40, 40, -40
+    inputs = dict(
+        zip(
+            ("a", "a_scales", "b", "b_scales"),
+            (t for x in (a, b) for t in Ops().quantize(x, "e4m3", "tensor")),
+            strict=True,
+        )
+    )
+    site, out = (
+        CallSite(ModelConfig(), "fp32", "x", "scaled_matmul", constants={"dtype": "fp32"}),
+        backend.ops().scaled_matmul(**inputs, dtype="fp32"),
+    )
+    assert load_contract().exceeded_by(
+        *replay_trusted(site, Call(inputs, (), {"out": out}), backend.formats).observations()
+    )
+    judged = [Judge(backend, out.device).whole(site, Call(inputs, (), {"out": out * factor})) for factor in (1, 0.8)]
+    assert [judgment.suspect is None for judgment in judged] == [True, False]

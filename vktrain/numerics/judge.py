@@ -19,6 +19,7 @@ from vktrain.numerics.call_site import CallSite, ReplayResult, replay_trusted
 from vktrain.numerics.contract import load_contract
 from vktrain.numerics.locate import worst_index
 from vktrain.numerics.metrics import aligned
+from vktrain.numerics.short_sums import settled
 from vktrain.numerics.slices import Picker, slices
 from vktrain.record.schema import Observation
 
@@ -105,7 +106,7 @@ class Judge:
 
     def _replay(self, site: CallSite, call: Call, device: torch.device, quick: bool) -> ReplayResult:
         with self._backend.full_precision(), idle_cores(self._backend):
-            return replay_trusted(site, call.to(device), self._backend.formats, device, quick)
+            return settled(replay_trusted(site, call.to(device), self._backend.formats, device, quick))
 
     def _judgment(self, replayed: ReplayResult) -> Judgment:
         seen = replayed.observations()

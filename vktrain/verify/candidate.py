@@ -34,6 +34,7 @@ from vktrain.numerics.call_site import (
 from vktrain.numerics.ops import QUANTIZED_OPS
 from vktrain.numerics.products import ProductRecorder
 from vktrain.numerics.routing import ROUTER_LOGITS, ROUTING
+from vktrain.numerics.short_sums import settled
 
 #: Injects a fault into a block.
 FaultHook = Callable[[Block], None]
@@ -134,7 +135,7 @@ class Candidate:
 
     def replay_trusted(self, site: CallSite, call: Call) -> ReplayResult:
         with self.backend.full_precision():
-            return replay_trusted(site, call, self.backend.formats)
+            return settled(replay_trusted(site, call, self.backend.formats))
 
     def trusting(self, *names: str) -> "Candidate":
         """An eager copy, in which the control computes these ops."""

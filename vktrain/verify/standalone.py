@@ -29,6 +29,7 @@ from vktrain.numerics.call_site import CallSite, ReplayResult, block_outputs, re
 from vktrain.numerics.capsule import TENSORS, TorchSite, sampled_slices
 from vktrain.numerics.contract import Contract, Limits
 from vktrain.numerics.metrics import aligned, measure
+from vktrain.numerics.short_sums import settled
 from vktrain.record.files import file_sha256, json_sha256, to_json
 from vktrain.record.schema import Observation, Verdict
 from vktrain.shadow.external.capsules import run_in_torch
@@ -156,7 +157,7 @@ class _Kernel:
             return OpFormats(NumberFormat(**declared["operands"]), NumberFormat(**declared["result"]), accumulator)
 
         with fp32_matmuls():
-            return replay_trusted(site, call, formats)
+            return settled(replay_trusted(site, call, formats))
 
 
 @functools.cache

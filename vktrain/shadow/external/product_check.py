@@ -21,10 +21,10 @@ from vktrain.numerics.call_site import CallSite, ReplayResult, replay_trusted
 from vktrain.numerics.contract import Contract, load_contract
 from vktrain.numerics.judge import Judge
 from vktrain.numerics.messages import stale_weight
+from vktrain.numerics.short_sums import summed_short
 from vktrain.record.schema import Observation
 from vktrain.shadow.external import tf32
 from vktrain.shadow.external.pytree import CannotCheckError
-from vktrain.shadow.external.short_sums import summed_short
 from vktrain.shadow.external.torchao_internals import TorchaoOp, ops_of, values_and_scales
 
 
