@@ -26,7 +26,7 @@ from vktrain.config.schema import ModelConfig
 from vktrain.numerics import capsule_script
 from vktrain.numerics.capsule import Capsule, Origin, load_capsule, save_capsule
 from vktrain.numerics.inlining import CannotInlineError, inline
-from vktrain.numerics.ops import QUANTIZED_OPS
+from vktrain.numerics.ops import OPS
 from vktrain.numerics.samples import Generator
 from vktrain.record.files import plain
 from vktrain.verify.candidate import Candidate
@@ -109,7 +109,7 @@ def test_the_script_judges_as_replay_does_without_vktrain(tmp_path, trained):
         with context:
             cases.append((folder, kernel, verdict, replay_capsule(folder, ReplayConfig(backend))))
 
-    for op, precision in zip((op for op in OP_NAMES if op not in QUANTIZED_OPS), cycle(["bf16", "fp32", "fp16"])):
+    for op, precision in zip((op for op in OP_NAMES if OPS[op].sample), cycle(["bf16", "fp32", "fp16"])):
         folder = op_capsule(tmp_path / op, op, precision)
         for kernel in ("healthy", "forward", "backward"):
             expect("pass" if kernel == "healthy" else "fail", folder, kernel, on_cpu_backend(op, kernel))

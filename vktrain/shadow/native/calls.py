@@ -19,7 +19,7 @@ from vktrain.numerics.messages import INCOMING_GRADIENT
 from vktrain.numerics.metrics import largest
 from vktrain.numerics.products import ProductRecorder, naming_staleness
 from vktrain.numerics.recorder import CallRecorder, RecordingOps
-from vktrain.numerics.routing import ROUTER_LOGITS, ROUTING
+from vktrain.numerics.routing import ROUTING
 from vktrain.record.schema import ErrorMetrics, Observation
 from vktrain.shadow.native.check import Check, Round, watch_products
 from vktrain.shadow.native.context import ShadowContext
@@ -47,6 +47,7 @@ class CallCheck(Check):
         self._recorders: dict[str, CallRecorder] = {}
         self._products: dict[str, ProductRecorder] = {}
         self._of_products: list[Observation] = []
+        self._routings: dict[str, tuple[Tensor, Tensor]] = {}
 
     def before_step(self, due: Round, hooks: ExitStack) -> None:
         for name in due.blocks:
@@ -104,6 +105,8 @@ class CallCheck(Check):
                 self._recorders[spec.name].returned(block_outputs(spec, output, arguments, block.ctx))
                 if block.ctx.router:
                     self._recorders[spec.name].call.inputs[ROUTING] = keep(ROUTING, block.ctx.router.experts_BTK)
+                    # Even a spot check judges every token's experts, which costs little.
+                    self._routings[spec.name] = block.ctx.router.logits_BTE, block.ctx.router.experts_BTK
             passes_seen += 1
 
         hooks.enter_context(block.register_forward_pre_hook(before))
@@ -137,7 +140,7 @@ class CallCheck(Check):
         site = CallSite(context.config.model, context.precision, block.spec.name)
         observations: list[Observation] = []
         if ROUTING in call.inputs:
-            chosen = routing_call(site, call.outputs[ROUTER_LOGITS], call.inputs[ROUTING])
+            chosen = routing_call(site, *(t.to(context.device) for t in self._routings.pop(site.where)))
             observations += self._observe(*chosen, due, is_whole=True)
         recording = RecordingOps(
             block.ctx.ops,
