@@ -115,7 +115,7 @@ def test_values_take_the_type_of_their_key():
         ("track=1", "track must be a section of keys"),
         ("steps=2.5", "steps must be a whole number"),
         ("optimizer.lr=nan", "optimizer.lr must be a number above 0"),
-        ("precision=fp8", "auto or bf16 or fp16 or fp32"),
+        ("precision=fp4", "auto or bf16 or fp16 or fp32"),
         ("model.kv_heads=3", "must be a multiple of model.kv_heads"),
         ("steps=", "expected key=value"),
         ("quickstrat", "Did you mean quickstart?"),
