@@ -63,7 +63,13 @@ def _original(owner: Any, name: str) -> object:
         return None
     # A patch keeps the function that it has replaced, which still refers to its module.
     module, qualified = inspect.getmodule(owner), name if owner is F else f"{owner.__name__}.{name}"
-    for other in gc.get_referrers(vars(module)):
+    # The collector finds nothing that is frozen, as a loop may have done with all that it imported.
+    was_frozen = gc.get_freeze_count()
+    gc.unfreeze()
+    referrers = gc.get_referrers(vars(module))
+    if was_frozen:
+        gc.freeze()
+    for other in referrers:
         if isinstance(other, types.FunctionType) and other.__qualname__ == qualified:
             return other
     return internals.builtin_of_nn(name) if owner is F and f"\ndef {name}(" not in inspect.getsource(F) else None
