@@ -2,11 +2,13 @@
 
 import argparse
 import json
+import os
 import socket
 import subprocess
 import sys
 from pathlib import Path
 
+from tests.support.forking import run_forked
 from vktrain.config.recipe import load_config
 from vktrain.distributed.world import World
 from vktrain.train.trainer import train_run
@@ -26,18 +28,35 @@ def train(out, *settings):
 
 
 def python(*arguments, ranks=1, timeout=400, **options):
-    launcher = []
+    """Runs a new interpreter. Several ranks of a test's own program are forked, unless they need other options."""
+    command, launcher = list(map(str, arguments)), []
     if ranks > 1:
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
-            address = ["--master-addr=127.0.0.1", f"--master-port={probe.getsockname()[1]}"]
+            port = str(probe.getsockname()[1])
+        if options.keys() <= {"cwd"} and command[:2] != ["-m", "vktrain"] and _is_in_a_test():
+            shared = os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+            shared |= dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], str(ranks))
+            each = [shared | dict.fromkeys(["RANK", "LOCAL_RANK"], str(rank)) for rank in range(ranks)]
+            return run_forked(command, each, options.get("cwd", Path.cwd()), timeout)
+        address = ["--master-addr=127.0.0.1", f"--master-port={port}"]
         launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *address]
-    command = [sys.executable, *launcher, *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=timeout, **options)
+    return subprocess.run(
+        [sys.executable, *launcher, *command], capture_output=True, text=True, timeout=timeout, **options
+    )
 
 
 def vktrain(*arguments, **options):
+    """Runs the command. With no option but `cwd`, that is in a fork."""
+    if options.keys() <= {"cwd"} and _is_in_a_test():
+        command = ["-m", "vktrain", *map(str, arguments)]
+        return run_forked(command, [dict(os.environ)], options.get("cwd", Path.cwd()), timeout=400)
     return python("-m", "vktrain", *arguments, **options)
+
+
+def _is_in_a_test():
+    """The benchmarks, which share this module, get new interpreters."""
+    return "PYTEST_CURRENT_TEST" in os.environ
 
 
 def launch(out, *settings, **options):

@@ -279,10 +279,13 @@ def test_only_a_16_bit_peak_is_known():
 def test_fp8_is_refused_and_int8_says_that_it_is_emulated(tmp_path):
     with pytest.raises(VktrainError, match=r"910B.* has no FP8"):
         train(tmp_path, *WATCHED, "precision=mxfp8")
-    summary = train(tmp_path, *WATCHED, "precision=int8", "steps=1")
+    summary = train(tmp_path, *WATCHED, "precision=int8", "steps=1", "batch_size=1")
     assert (summary.shadow.verdict, summary.quantization.emulated) == ("pass", True)
 
 
 def test_experts_run_on_the_grouped_matmul_and_pass(tmp_path, monkeypatch):
-    monkeypatch.delattr(Ops, "grouped_linear")
-    assert train(tmp_path, *WATCHED, "model.experts=4", "precision=bf16", "steps=1").shadow.verdict == "pass"
+    monkeypatch.setattr(Ops, "grouped_linear", lambda *arguments: pytest.fail("the default ran"))
+    assert (
+        train(tmp_path, *WATCHED, "model.experts=4", "precision=bf16", "steps=1", "batch_size=2").shadow.verdict
+        == "pass"
+    )
