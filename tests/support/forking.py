@@ -19,7 +19,7 @@ _SERVER.set_forkserver_preload(
 
 
 def run_forked(command, environments, cwd, timeout):
-    """`subprocess.run` of one process for each environment. As torchrun does, it ends the rest once one has failed."""
+    """`subprocess.run` of one process for each environment. As with torchrun, one that fails ends all, with 1."""
     with tempfile.TemporaryDirectory() as folder:
         logs, deadline = [Path(folder, name) for name in ("stdout", "stderr")], time.monotonic() + timeout
         running = [
@@ -40,6 +40,7 @@ def run_forked(command, environments, cwd, timeout):
         finally:
             for process in running:
                 process.kill()
+        code = int(bool(code)) if len(environments) > 1 else code
         return subprocess.CompletedProcess(command, code, *(log.read_text() for log in logs))
 
 
