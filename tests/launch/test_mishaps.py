@@ -1,6 +1,7 @@
 """Three real ranks under torchrun. benchmarks/survival.py is the long version."""
 
 import json
+import os
 from pathlib import Path
 
 import pytest
@@ -18,7 +19,8 @@ SETTINGS = [*TINY_RUN, "model.layers=1", "backend=cpu", "steps=45", "shadow.ever
 @pytest.fixture(scope="module")
 def mishaps(tmp_path_factory):
     folder = tmp_path_factory.mktemp("mishaps")
-    done = python(Path(__file__).with_name("mishaps.py"), folder, *SETTINGS, ranks=3)
+    # With an environment, it gets the real torchrun, whose grace for the other ranks is part of the test.
+    done = python(Path(__file__).with_name("mishaps.py"), folder, *SETTINGS, ranks=3, env=os.environ)
     assert len(list(folder.glob("rank-*.json"))) == 3, done.stderr
     return folder, done, [json.loads(path.read_text()) for path in folder.glob("rank-*.json")]
 
