@@ -10,7 +10,7 @@ from vktrain.backend import Ops
 from vktrain.backend.formats import DTYPE_NAMES
 from vktrain.backend.quantization import Recipe
 from vktrain.model.quantized import Operand, Product
-from vktrain.numerics.call import Call, Tensors
+from vktrain.numerics.call import Call, Function, Tensors
 from vktrain.numerics.call_site import CallSite, short_sum
 from vktrain.numerics.contract import load_contract
 from vktrain.numerics.messages import stale_weight
@@ -111,11 +111,15 @@ def op_calls(block: CallSite, product: Product, number: int, rows: slice = ALL_R
 
 def naming_staleness(wrong: list[Observation], site: CallSite, call: Call, ops: Ops) -> list[Observation]:
     """A wrong call's observations. They say so if its values are not what the kernel makes of that weight now."""
-    if site.operand != "weight":
-        return wrong
-    first, second = (site.function(ops)(call.inputs)["out"].float() for _ in range(2))
-    is_stale = torch.equal(first, second) and not torch.equal(first, call.outputs["out"].float())
-    return [replace(seen, says=stale_weight(seen, site.compiled)) for seen in wrong] if is_stale else wrong
+    if site.operand == "weight" and is_stale(call, site.function(ops)):
+        return [replace(seen, says=stale_weight(seen, site.compiled)) for seen in wrong]
+    return wrong
+
+
+def is_stale(call: Call, quantize: Function) -> bool:
+    """Whether a kernel that repeats its bits now makes other values of the call's input than the call holds."""
+    first, second = (quantize(call.inputs)["out"].float() for _ in range(2))
+    return torch.equal(first, second) and not torch.equal(first, call.outputs["out"].float())
 
 
 def _call(operand: Operand, rows: slice) -> Call:

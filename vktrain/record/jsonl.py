@@ -152,8 +152,8 @@ def read_curves(folder: Path, null_is_missing: bool = False) -> Curves:
 
 
 def flat_row(row: dict[str, Any]) -> dict[str, Any]:
-    """A row of metrics with a column for each source, such as `eval_loss/books.txt`, and none for each expert."""
-    flat = {name: value for name, value in row.items() if not name.endswith((BY_SOURCE, "expert_load"))}
+    """A row of metrics with a column for each source, such as `eval_loss/books.txt`."""
+    flat = {name: value for name, value in row.items() if not name.endswith(BY_SOURCE)}
     for name in (name for name in row if name.endswith(BY_SOURCE)):
         flat |= {f"{name.removesuffix(BY_SOURCE)}/{source}": value for source, value in row[name].items()}
     return flat

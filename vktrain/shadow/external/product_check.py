@@ -21,6 +21,7 @@ from vktrain.numerics.call_site import CallSite, ReplayResult, replay_trusted
 from vktrain.numerics.contract import Contract, load_contract
 from vktrain.numerics.judge import Judge
 from vktrain.numerics.messages import stale_weight
+from vktrain.numerics.products import is_stale
 from vktrain.numerics.short_sums import summed_short
 from vktrain.record.schema import Observation
 from vktrain.shadow.external import tf32
@@ -190,6 +191,5 @@ def _is_stale(op: TorchaoOp, call: Call) -> bool:
         return False
     # A kernel that rounds at random must find the generators as it left them.
     with suppress(Exception), torch.random.fork_rng([] if device == HOST else [device], device_type=device.type):
-        first, second = (op(**call.inputs)["out"].float() for _ in range(2))
-        return torch.equal(first, second) and not torch.equal(first, call.outputs["out"].float())
+        return is_stale(call, lambda inputs: op(**inputs))
     return False
