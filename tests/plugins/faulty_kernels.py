@@ -106,7 +106,7 @@ class BucketRace(_Counting):
 
 
 class LostShare(_Counting):
-    """In step 4, one block's gradient on rank 1 is lost before FSDP reduces it."""
+    """In step 4, rank 1 loses a hundredth of a layer's last gradient before FSDP reduces it: one pass of 100."""
 
     def start(self, local_rank, deterministic):
         super().start(local_rank, deterministic)
@@ -114,7 +114,7 @@ class LostShare(_Counting):
 
         def losing(parameters, gradients, *arguments, **options):
             if local_rank == 1 and _Counting.step == 4 and next(calls) == 0:
-                torch._foreach_zero_(gradients)
+                gradients[-1].mul_(0.99)
             return _FOREACH_REDUCE(parameters, gradients, *arguments, **options)
 
         _fsdp_param_group.foreach_reduce = losing

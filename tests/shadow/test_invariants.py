@@ -88,7 +88,7 @@ def test_a_resume_loses_no_error_that_waits_for_its_replay(tmp_path, monkeypatch
 
 
 @pytest.mark.slow
-def test_they_hold_across_ranks_and_see_a_lost_share_of_a_whole_block(tmp_path):
+def test_they_hold_across_ranks_and_see_a_small_share_lost_from_one_matrix(tmp_path):
     engines = ("ddp", "fsdp", "zero2")
     cases = {
         name: [*WATCHED, f"engine={name}", "micro_batch_size=2", strike("linear.x", call=6, step=6)] for name in engines

@@ -76,31 +76,50 @@ class ReplicasCheck(Check):
 
 
 class GatherCheck(Check):
-    """The replicas check under sharding: the weights that each rank's blocks used, against an independent gather."""
+    """The replicas check under sharding: the weights that each rank's blocks used, against an independent gather.
+
+    An engine may gather for each pass and each direction, or keep what it has gathered. So it looks both ways in the
+    first pass, the last, and the round's own.
+    """
 
     def __init__(self, context: ShadowContext) -> None:
         super().__init__(context)
-        #: For each block, the fingerprint of its weights, and the dtype that each was gathered in.
-        self._used: dict[str, tuple[Tensor, dict[str, torch.dtype]]] = {}
+        #: By block and weight: the dtype that it was gathered in, and its fingerprint at each use.
+        self._used: dict[tuple[str, str], tuple[torch.dtype, list[Tensor]]] = {}
+        self._passes = 0
 
     def before_step(self, due: Round, hooks: ExitStack) -> None:
+        model = self.context.engine.model
+        hooks.enter_context(model.register_forward_pre_hook(self._count_pass))
         for name in due.blocks:
-            block = self.context.engine.model.blocks[name]
-            hooks.enter_context(block.register_forward_pre_hook(partial(self._note, name, due.activity)))
+            hooks.enter_context(model.blocks[name].register_forward_pre_hook(partial(self._watch, name, due, hooks)))
 
     def before_update(self, due: Round, loss: Tensor) -> list[Observation]:
         engine, observations = self.context.engine, []
         for name in due.blocks:
-            (used, dtypes), weights = self._used[name], engine.model.spec.blocks[name].select(engine.weights())
-            right = fingerprint_of(weight.to(dtypes[key]) for key, weight in weights.items())
-            observations.append(agreement(name, bool(used == right)))
+            matches = []
+            for key, weight in engine.model.spec.blocks[name].select(engine.weights()).items():
+                dtype, used = self._used[name, key]
+                matches.append(torch.stack(used) == fingerprint_of([weight.to(dtype)]))
+            observations.append(agreement(name, bool(torch.cat(matches).all())))
         return observations
 
     def forget(self) -> None:
-        self._used = {}
+        self._used, self._passes = {}, 0
 
-    def _note(self, name: str, activity: str, block: nn.Module, inputs: object) -> None:
-        if name not in self._used:
-            with self.context.clock.charge(activity):
-                dtypes = {key: weight.dtype for key, weight in block.named_parameters()}
-                self._used[name] = fingerprint_of(block.parameters()), dtypes
+    def _count_pass(self, model: nn.Module, inputs: object) -> None:
+        self._passes += 1
+
+    def _watch(self, name: str, due: Round, hooks: ExitStack, block: nn.Module, inputs: object) -> None:
+        for key, weight in block.named_parameters():
+            note = partial(self._note, (name, key), due, weight)
+            note()
+            if self._passes == 1:
+                # When its gradient arrives, a weight is still as the backward pass has read it.
+                hooks.enter_context(weight.register_hook(note))
+
+    def _note(self, place: tuple[str, str], due: Round, weight: Tensor, *gradient: Tensor) -> None:
+        # ZeRO-3 may have let a tied weight go before the last term of its gradient arrives.
+        if self._passes in (1, due.micro_batch + 1, len(due.step.micro_batches)) and weight.numel():
+            with self.context.clock.charge(due.activity):
+                self._used.setdefault(place, (weight.dtype, []))[1].append(fingerprint_of([weight]))
