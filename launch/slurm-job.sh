@@ -11,6 +11,7 @@ job=$SLURM_JOB_ID
 if [[ -n ${SLURM_ARRAY_TASK_ID:-} ]]; then
     out=$out/seed-$SLURM_ARRAY_TASK_ID
     set -- "$@" "seed=$SLURM_ARRAY_TASK_ID" "out=$out"
+    [[ -z ${WANDB_RUN_ID:-} ]] || export WANDB_RUN_ID=$WANDB_RUN_ID-seed-$SLURM_ARRAY_TASK_ID
     # One task's own id is that of the whole array, and would stop and requeue all of them.
     job=${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID
 fi

@@ -181,6 +181,14 @@ def test_a_preset_gives_the_vendors_settings_unless_the_user_has_chosen(cluster,
     assert (cluster / "seen").read_text() == f"{expected}\n"
 
 
+@pytest.mark.parametrize(("own", "allocator"), [("", "expandable_segments:True"), ("mine", "mine")])
+def test_an_array_task_on_gpus_has_its_own_wandb_run_and_the_allocators_setting(cluster, own, allocator):
+    in_place_of_python(cluster, 'echo "$WANDB_RUN_ID $PYTORCH_CUDA_ALLOC_CONF" >seen')
+    env = {"SLURM_ARRAY_JOB_ID": "40", "SLURM_ARRAY_TASK_ID": "2", "WANDB_RUN_ID": "a", "PYTORCH_ALLOC_CONF": own}
+    assert finished("slurm.sh", "--array=0-2", "h100x8", "out=a", **env)[0] == 0
+    assert (cluster / "seen").read_text() == f"a-seed-2 {allocator}\n"
+
+
 def test_a_job_that_fails_is_not_requeued(cluster):
     in_place_of_python(cluster, "mkdir -p a/checkpoints/step-00000007; exit 5")
     assert finished("slurm.sh", "cpu", "out=a")[0] == 5

@@ -173,3 +173,9 @@ with tracking(Config(), None, 0) as sink:
 print({"wandb", "tensorboard"} & set(sys.modules))
 """
     assert python("-c", code).stdout == "set()\n"
+
+
+def test_an_id_from_the_environment_names_one_run(tmp_path, monkeypatch):
+    monkeypatch.setenv("WANDB_RUN_ID", "mine")
+    first, second, first_again = (trackers._run_id(tmp_path / run / "run-id") for run in "aba")
+    assert first == first_again == "mine" != second

@@ -235,9 +235,11 @@ class WandbTracker:
 
 
 def _run_id(path: Path) -> str:
+    """The run's stored id. `WANDB_RUN_ID` can name only one run, so the first in this process uses it up."""
+    given = os.environ.pop("WANDB_RUN_ID", None)
     if not path.exists():
         path.parent.mkdir(exist_ok=True)
-        write_atomically(path, (os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:16]).encode())
+        write_atomically(path, (given or uuid.uuid4().hex[:16]).encode())
     return path.read_text(encoding="utf-8").strip()
 
 
