@@ -17,6 +17,10 @@ _MAX_ROTARY_ROWS = 999
 
 
 class AscendOps(Ops):
+    # Each chunk adds to the whole weight's gradient. The default would cut a pass of Qwen3-8B into 75.
+    logits_per_chunk = 1 << 27
+    vocabulary_multiple = 64
+
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         import torch_npu
 
