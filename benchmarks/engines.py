@@ -29,17 +29,20 @@ MANY_RANKS, FAULTY_RANK = 32, 21
 MANY_RANKS_RUN = ["model.layers=2", "seq_len=64", "batch_size=64", "steps=10", "precision=bf16", "shadow=step"]
 ROUNDS = 7
 SHARDED_RANKS = 4
-# llama_1b at a sixteenth of its width, in 4 passes a step.
+# qwen3_8b in 4 passes a step, with 1/64 of its width and of a pass's tokens, and a quarter of its layers. The
+# vocabulary keeps its share of the weights, and a layer's weights their ratio to its activations.
 BYTES_RUN = (
-    "model=llama_1b model.width=128 model.ffn=352 model.heads=8 model.kv_heads=1 model.vocab_size=2000 seq_len=8 "
-    "batch_size=16 micro_batch_size=1 steps=2 data.eval_windows=4 precision=bf16 compile=false engine=fsdp backend=cpu"
+    "model=qwen3_8b model.layers=9 model.width=64 model.ffn=192 model.heads=4 model.kv_heads=1 model.head_size=16 "
+    "model.vocab_size=592 seq_len=64 batch_size=32 micro_batch_size=2 steps=2 data.eval_windows=4 precision=bf16 "
+    "compile=false engine=fsdp backend=cpu"
 )
 SHARDED_RUN = (
     "model.layers=3 model.width=64 model.ffn=128 model.tied=false model.qk_norm=true seq_len=32 batch_size=15 "
     "micro_batch_size=1 steps=4 eval.every=2 data.eval_windows=8 precision=bf16 engine=fsdp shadow=step"
 )
 LEAN = "engine.keep_gathered=false engine.reduce_once=false"
-PLANS = ["", "engine.reduce_once=false", "engine.keep_gathered=false", LEAN, f"{LEAN} engine.shard_ranks=2"]
+PLANS = ["", "engine.reduce_once=false", "engine.keep_gathered=false", LEAN]
+PLANS += [f"{LEAN} {keys}" for keys in ("activation_checkpointing=true", "engine.shard_ranks=2")]
 VARIANTS = [
     *(f"precision={precision}" for precision in ("fp32", "fp16", "fp8", "int8 engine.keep_gathered=false")),
     "backend=emulated",

@@ -14,6 +14,7 @@ from vktrain.config.recipe import load_config
 from vktrain.config.schema import Config, ModelConfig
 from vktrain.io import hub
 from vktrain.model.decoder import Decoder
+from vktrain.model.families import model_spec
 from vktrain.model.memory import estimate_memory
 from vktrain.model.spec import ComputeContext
 from vktrain.model.weights import seeded_weights
@@ -103,3 +104,27 @@ def test_the_activation_estimate_is_what_autograd_keeps(precision, qk_norm, acti
         kept.pop(weight.data_ptr(), None)
     measured = sum(storage.nbytes() for storage in kept.values())
     assert estimate_memory(config, 1, 3, 1).activations == pytest.approx(measured, rel=0.05)
+
+
+@pytest.mark.slow
+def test_the_estimate_of_a_compiled_layer_is_a_little_above_what_the_compiler_keeps():
+    shape = ModelConfig(layers=1, width=128, heads=2, kv_heads=1, ffn=384, qk_norm=True)
+    spec, ctx, kept = model_spec(shape), ComputeContext(Ops(), shape, torch.bfloat16), {}
+    (layer,) = spec.layers
+    weights = {
+        key: torch.ones(weight.shape, dtype=torch.bfloat16 if len(weight.shape) > 1 else None, requires_grad=True)
+        for key, weight in layer.weights.items()
+    }
+
+    def keep(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        return tensor
+
+    # Inductor's own choice of what to keep, without its kernels.
+    compiled = torch.compile(layer.function, backend="aot_eager_decomp_partition", dynamic=False)
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        compiled(ctx, weights, torch.ones(16, 16, 128, requires_grad=True), *spec.tables(16).values())
+    for weight in weights.values():
+        kept.pop(weight.data_ptr(), None)
+    measured = sum(storage.nbytes() for storage in kept.values()) / 256
+    assert measured < spec.saved_bytes(layer, 2) - spec.bytes_spared_by_compiling(layer, 2) < 1.1 * measured

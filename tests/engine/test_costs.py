@@ -13,12 +13,14 @@ pytestmark = pytest.mark.slow
 
 RANKS, PASSES = 4, 4
 LEAN = "fsdp engine.keep_gathered=false engine.reduce_once=false"
+# Its activations leave no room for a layer's weights.
+RECOMPUTED = f"{LEAN} activation_checkpointing=true"
 # Enough layers for the buffers of one to be small. Two passes, since zero1 has whole gradients until the last.
 DEEP = [*SMALL, "model.layers=24", "seq_len=8", "batch_size=8", "micro_batch_size=1"]
-HELD = ["ddp", "accelerate", "zero1", "zero2", "zero3", LEAN]
-BF16 = [*SMALL, "precision=bf16", "model.tied=false", "seq_len=8", f"batch_size={RANKS * PASSES}", "micro_batch_size=1"]
+HELD = ["ddp", "accelerate", "zero1", "zero2", "zero3", RECOMPUTED]
+BF16 = [*SMALL, "precision=bf16", "model.tied=false", f"batch_size={RANKS * PASSES}", "micro_batch_size=1"]
 HYBRID = f"{LEAN} engine.shard_ranks=2"
-STEPPED = ["ddp", "fsdp", LEAN, HYBRID, "zero1"]
+STEPPED = ["ddp", "fsdp", LEAN, RECOMPUTED, HYBRID, "zero1"]
 # The elements of that model: two layers' matrices, the embedding or the head, and five norms.
 LAYERS, TABLE, VECTORS = 2 * 64 * (128 + 64 + 3 * 128), 256 * 64, 5 * 64
 
@@ -48,9 +50,12 @@ def test_the_estimate_of_an_engines_state_is_what_a_rank_holds(launch, engine):
     assert memory["weights"] + memory["gradients"] + memory["optimizer"] == pytest.approx(launch[0][engine], rel=0.05)
 
 
-@pytest.mark.parametrize(("engine", "layer_gathers", "passes"), [("fsdp", 1, 1), (LEAN, 2 * PASSES, PASSES)])
+@pytest.mark.parametrize(
+    ("engine", "layer_gathers", "passes"),
+    [("fsdp", 1, 1), (LEAN, 1 + PASSES, PASSES), (RECOMPUTED, 2 * PASSES, PASSES)],
+)
 def test_fsdp_gathers_matrices_in_16_bits_and_reduces_in_32(launch, engine, layer_gathers, passes):
-    gathered = layer_gathers * 2 * LAYERS + passes * (2 + 4) * TABLE + 4 * VECTORS
+    gathered = layer_gathers * 2 * LAYERS + (2 + 4) * TABLE + 4 * VECTORS
     reduced = passes * 4 * (LAYERS + 2 * TABLE) + 4 * VECTORS
     assert sent(launch, engine, "gather") == gathered * 3 / 4
     # The loss is summed too.

@@ -12,6 +12,7 @@ from vktrain.backend import Memory, Ops
 from vktrain.config.recipe import load_config
 from vktrain.distributed.world import World
 from vktrain.errors import VktrainError
+from vktrain.model.memory import layers_kept_between_passes
 from vktrain.record.directory import RunDirectory
 from vktrain.train.build import build_components, make_plan
 from vktrain.train.memory_plan import Devices, plan_memory, training_bytes, with_earlier_sums
@@ -36,6 +37,13 @@ def test_less_memory_gives_up_whole_gradients_then_gathered_weights_then_activat
         assert training_bytes(plan, 8, LOGITS) <= 0.85 * gib * GIB
         if count := plan.recomputed_layers:
             assert training_bytes(replace(plan, activation_checkpointing=count - 1), 8, LOGITS) > 0.85 * gib * GIB
+
+
+@pytest.mark.parametrize(("recomputed", "kept"), [(0, 4), (2, 2), (3, 1), (4, 0)])
+def test_weights_stay_gathered_between_passes_only_in_the_place_of_activations(recomputed, kept):
+    # A layer has 72 KiB of BF16 weights. It saves 90 KiB of 32 tokens, or 8 KiB if it is recomputed.
+    config = load_config([*SMALL, "precision=bf16", "model.layers=4", f"activation_checkpointing={recomputed}"])
+    assert layers_kept_between_passes(config, rows=1) == kept
 
 
 def test_no_layer_is_recomputed_where_that_saves_next_to_nothing():

@@ -40,7 +40,9 @@ def test_qwen3_8b_fits_8_b200s_with_the_shadow_and_not_with_the_twin():
 
 def test_a_dry_run_says_what_the_memory_plan_chose():
     said = dry_run("qwen3_8b", "--chip", "h100", "--ranks", "8").stdout
-    assert re.search(r"recomputes \d+ of 36 layers, gathers weights at each use, reduces gradients in every pass", said)
+    assert re.search(
+        r"recomputes \d of 36 layers, gathers weights once a pass for 36 layers, reduces gradients in", said
+    )
 
 
 def test_a_replays_cost_does_not_grow_with_the_batch():

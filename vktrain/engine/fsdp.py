@@ -19,12 +19,13 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from vktrain.backend.formats import DTYPES
-from vktrain.data.layout import MicroBatch
+from vktrain.data.layout import BatchLayout, MicroBatch
 from vktrain.distributed.replicas import ReplicaBucket
 from vktrain.distributed.shard import FlatShard, local
 from vktrain.engine.base import Engine, EngineArgs, join_group
 from vktrain.errors import SharedError
 from vktrain.model.decoder import Block, Decoder
+from vktrain.model.memory import layers_kept_between_passes
 from vktrain.model.spec import split_parameter_name
 from vktrain.optim.protocol import Update
 
@@ -58,6 +59,11 @@ class FsdpEngine(Engine):
         # FSDP prefetches in the backward pass by itself, but in the forward pass only while the host runs ahead.
         for unit, following in itertools.pairwise(self._units):
             unit.set_modules_to_forward_prefetch([following])
+        # The embedding and the head are gathered at the peak of a pass anyway.
+        rows = BatchLayout.of(args.config.batch_size, args.config.micro_batch_size, args.world.size).rows
+        freed = model.layers[layers_kept_between_passes(args.config, rows) :]
+        keeps_all = self._config.keep_gathered is True
+        self._kept_between_passes = [unit for unit in self._units if keeps_all or unit not in freed]
         self._parameters = dict(model.named_parameters())
         self._buckets, self._copies_are_stale = _buckets(self._parameters, mesh, replicas), True
         model.register_forward_pre_hook(self._refresh_copies, prepend=True)
@@ -87,7 +93,8 @@ class FsdpEngine(Engine):
 
     def _pass(self, micro: MicroBatch, is_last: bool) -> Tensor:
         self._root.set_requires_gradient_sync(is_last or self._config.reduce_once is not True)
-        self._root.set_reshard_after_backward(is_last or self._config.keep_gathered is not True)
+        for unit in self._kept_between_passes:
+            unit.set_reshard_after_backward(is_last, recurse=False)
         return self._backward(self.model, micro)
 
     def _refresh_copies(self, model: nn.Module, inputs: object) -> None:

@@ -1,11 +1,13 @@
 """An estimate of the memory that a training step needs on each rank's device, by arithmetic alone.
 
-It counts the eager default ops. Compiled layers and fused kernels keep less, and the shadow is not counted.
+It counts the default ops, eager or compiled. Fused kernels may keep less, and the shadow is not counted.
 """
 
 import math
+from bisect import bisect_left
 from collections import Counter
 from dataclasses import dataclass, field
+from itertools import accumulate
 
 import torch
 
@@ -67,7 +69,7 @@ def estimate_memory(
     # Sharded weights are gathered for the backward pass. Otherwise a layer keeps its 16-bit copies.
     cast = 0 if size == _FP32 else size
     copies = 0 if engine in _GATHERING else cast
-    layers = [tokens * spec.saved_bytes(layer, size) + copies * layer.size for layer in spec.layers]
+    layers = [tokens * _saved_bytes(config, layer, size) + copies * layer.size for layer in spec.layers]
     logits = tokens * model.vocab_size
     in_chunks = logits > logits_per_chunk and not config.exact
     logit = _FP32 if config.exact else size
@@ -84,6 +86,25 @@ def estimate_memory(
     backward = max(backward, _muon_bytes(config, ranks) - kept - head)
     in_transit = _in_transit(config, spec, ranks, passes) + quantized_weight_bytes(config, ranks)
     return MemoryEstimate(weights, gradients, optimizer, kept + head, backward + in_transit)
+
+
+def layers_kept_between_passes(config: Config, rows: int) -> int:
+    """How many of the first layers FSDP leaves gathered from one backward pass to the next forward pass.
+
+    Their weights take the place of the activations that the backward pass has freed, so the estimate stays as it is.
+    """
+    spec, tokens = model_spec(config.model), rows * config.seq_len
+    size, recomputed = _FP32 if config.float_precision == "fp32" else 2, config.recomputed_layers
+    saved = [
+        tokens * (_FP32 * config.model.width if index < recomputed else _saved_bytes(config, layer, size))
+        for index, layer in enumerate(spec.layers)
+    ]
+
+    def raises_peak(count: int) -> bool:
+        gathered = [size * layer.size * (index < count) for index, layer in enumerate(spec.layers)]
+        return max(accumulate(weights - freed for weights, freed in zip(gathered[::-1], saved[::-1], strict=True))) > 0
+
+    return bisect_left(range(1, len(saved) + 1), True, key=raises_peak)
 
 
 def quantized_weight_bytes(config: Config, ranks: int) -> int:
@@ -141,6 +162,12 @@ def format_error_bytes(config: Config, block: BlockSpec, rows: int) -> int:
     """What the shadow keeps of the errors of a block's quantized linears: one for each element of y and of dx."""
     widths = sum(sum(block.weights[key].shape) for key in block.linears) if config.recipe else 0
     return (_FP32 if config.float_precision == "fp32" else 2) * rows * config.seq_len * widths
+
+
+def _saved_bytes(config: Config, layer: BlockSpec, itemsize: int) -> int:
+    """What a layer keeps of each token. One with quantized linears counts as eager."""
+    spec, is_compiled = model_spec(config.model), config.compile is True and not config.recipe
+    return spec.saved_bytes(layer, itemsize) - is_compiled * spec.bytes_spared_by_compiling(layer, itemsize)
 
 
 def _muon_bytes(config: Config, ranks: int) -> int:

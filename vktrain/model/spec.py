@@ -222,6 +222,10 @@ class ModelSpec(ABC):
     def saved_bytes(self, block: BlockSpec, itemsize: int) -> int:
         """The bytes per token that the block's eager ops save for the backward pass, logits aside."""
 
+    def bytes_spared_by_compiling(self, layer: BlockSpec, itemsize: int) -> int:
+        """Those of the `saved_bytes` that a compiled layer computes again in its backward pass, as far as is known."""
+        return 0
+
     @abstractmethod
     def reference_elements(self, seq_len: int) -> tuple[int, int]:
         """The elements per token that a layer on the reference ops saves, and that it works on at once."""

@@ -1,7 +1,8 @@
 """A run's memory and time on a chip, by arithmetic alone, and the refusal of a run that cannot fit."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from vktrain.backend import ChipSpec
@@ -56,27 +57,26 @@ def estimate_run(config: Config, devices: Devices, logits_per_chunk: int, chip: 
     ranks = devices.ranks
     spec, layout = model_spec(config.model), layout_of(config, ranks)
     plans = {mode: plan_memory(_with_mode(config, mode), devices, logits_per_chunk) for mode in ("off", "step", "twin")}
-    config = plans[config.shadow.mode]
+    asked, config = config, plans[config.shadow.mode]
     # Weights and the optimizer's state. Each rank copies its share to the host, and writes it from there.
     stored = _FP32 * spec.parameter_count + optimizer_state_bytes(config)
     footprints = {}
     for mode, planned in plans.items():
-        step = estimate_memory(planned, ranks, layout.rows, layout.passes, logits_per_chunk)
-        device = training_bytes(planned, ranks, logits_per_chunk)
+        device, downloaded = _watched_bytes(planned, ranks, logits_per_chunk, chip)
         host = max(stored * (2 if mode == "twin" else 1) // ranks, 2 * _FP32 * spec.largest_block)
-        if mode != "off":
-            cost = replay_cost(config, layout, logits_per_chunk, chip.memory_bytes - device if chip else None)
-            # A replay begins once the step's activations are gone.
-            device += cost.recorded_bytes + max(0, cost.working_bytes - step.activations - step.buffers)
-            host += cost.downloaded_bytes + (_FP32 * spec.parameter_count if mode == "twin" and ranks > 1 else 0)
+        host += downloaded + (_FP32 * spec.parameter_count if mode == "twin" and ranks > 1 else 0)
         footprints[mode] = Footprint(device, _LIBRARY_BYTES + host, device <= chip.memory_bytes if chip else None)
     step = estimate_memory(config, ranks, layout.rows, layout.passes, logits_per_chunk)
     cost = replay_cost(config, layout, logits_per_chunk, chip.memory_bytes - step.total if chip else None)
     own = footprints[config.shadow.mode]
     advice = None
     if chip and not own.fits:
-        watching = own.device_bytes - training_bytes(config, ranks, logits_per_chunk)
-        advice = _advice(config, ranks, logits_per_chunk, chip.memory_bytes - watching)
+
+        def needs(config: Config, ranks: int) -> int:
+            planned = plan_memory(config, replace(devices, ranks=ranks), logits_per_chunk)
+            return _watched_bytes(planned, ranks, logits_per_chunk, chip)[0]
+
+        advice = _advice(asked, ranks, needs, chip.memory_bytes)
     timing = _timing(config, layout, cost, chip) if chip else None
     return RunEstimate(footprints, stored * (2 if config.shadow.mode == "twin" else 1), cost, timing, advice)
 
@@ -87,22 +87,34 @@ def require_room(config: Config, ranks: int, logits_per_chunk: int, free_bytes: 
         needed = training_bytes(config, ranks, logits_per_chunk)
         raise VktrainError(
             f"this run needs about {in_bytes(needed)} on each rank's device, and {in_bytes(free_bytes)} are free.\n"
-            + _advice(config, ranks, logits_per_chunk, free_bytes)
+            + _advice(config, ranks, partial(training_bytes, logits_per_chunk=logits_per_chunk), free_bytes)
         )
 
 
-def _advice(config: Config, ranks: int, logits_per_chunk: int, room: int) -> str:
-    """Names keys, the least costly first, until the run fits in `room`."""
-    keys, needed = {}, training_bytes(config, ranks, logits_per_chunk)
+def _watched_bytes(config: Config, ranks: int, logits_per_chunk: int, chip: ChipSpec | None) -> tuple[int, int]:
+    """The device's peak with the run's shadow, and what that copies to the host."""
+    layout, device = layout_of(config, ranks), training_bytes(config, ranks, logits_per_chunk)
+    if config.shadow.mode == "off":
+        return device, 0
+    step = estimate_memory(config, ranks, layout.rows, layout.passes, logits_per_chunk)
+    cost = replay_cost(config, layout, logits_per_chunk, chip.memory_bytes - device if chip else None)
+    # A replay begins once the step's activations are gone.
+    replaying = max(0, cost.working_bytes - step.activations - step.buffers)
+    return device + cost.recorded_bytes + replaying, cost.downloaded_bytes
+
+
+def _advice(config: Config, ranks: int, needs: Callable[[Config, int], int], room: int) -> str:
+    """Names keys, the least costly first, until the bytes that the run `needs` on its ranks fit in `room`."""
+    keys, needed = {}, needs(config, ranks)
     for key, value in _savings(config, ranks):
         candidate = _with_key(config, key, value)
-        if (less := training_bytes(candidate, ranks, logits_per_chunk)) < 0.98 * needed:
+        if (less := needs(candidate, ranks)) < 0.98 * needed:
             config, needed, keys[key] = candidate, less, str(value).lower()
         if keys and needed <= room:
-            return f"With {' '.join(map('='.join, keys.items()))}, training needs about {in_bytes(needed)}."
+            return f"With {' '.join(map('='.join, keys.items()))}, it needs about {in_bytes(needed)}."
     sharded = replace(config, engine=EngineConfig("fsdp"), exact=False)
     counts = (ranks << doublings for doublings in range(1, 11))
-    enough = next((n for n in counts if training_bytes(sharded, n, logits_per_chunk) <= room), None)
+    enough = next((n for n in counts if needs(sharded, n) <= room), None)
     if enough is None:
         return "No key makes it fit. Lower seq_len, or choose a smaller model."
     keys["engine"] = "fsdp"

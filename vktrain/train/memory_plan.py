@@ -13,7 +13,7 @@ from vktrain.config.schema import Config, EngineConfig, ShadowConfig
 from vktrain.data.layout import BatchLayout
 from vktrain.errors import counted
 from vktrain.model.families import model_spec
-from vktrain.model.memory import estimate_memory
+from vktrain.model.memory import estimate_memory, layers_kept_between_passes
 from vktrain.numerics.reference_step import paged_bytes, rows_per_chunk
 from vktrain.record.schema import RunRecord
 from vktrain.shadow.native.cost import twin_bytes
@@ -83,8 +83,11 @@ def describe_memory_plan(config: Config, ranks: int) -> str:
     engine, count, layers = config.engine, config.recomputed_layers, config.model.layers
     parts = [f"recomputes {count} of {counted(layers, 'layer')}" if count else "recomputes no layer"]
     if engine.name == "fsdp":
-        parts.append(f"gathers weights {'once a step' if engine.keep_gathered is True else 'at each use'}")
-        is_once = engine.reduce_once is True or layout_of(config, ranks).passes == 1
+        layout = layout_of(config, ranks)
+        kept = layers_kept_between_passes(config, layout.rows) if layout.passes > 1 else 0
+        often = f"once a pass for {counted(kept, 'layer')}" if kept else "at each use"
+        parts.append(f"gathers weights {'once a step' if engine.keep_gathered is True else often}")
+        is_once = engine.reduce_once is True or layout.passes == 1
         parts.append(f"reduces gradients {'once a step' if is_once else 'in every pass'}")
         if (size := engine.shard_size(ranks)) < ranks:
             parts.append(f"shards within groups of {counted(size, 'rank')}")

@@ -170,6 +170,14 @@ class Llama(ModelSpec):
         # Gate, up, the activated gate, and their product.
         return 2 * norm + attention + 4 * itemsize * c.ffn
 
+    def bytes_spared_by_compiling(self, layer: BlockSpec, itemsize: int) -> int:
+        c = self.config
+        normalised = 2 * _FP32 * c.width
+        if c.qk_norm:
+            normalised += (1 if itemsize == _FP32 else 2) * _FP32 * (c.heads + c.kv_heads) * c.head_dim
+        # The norms' own tensors, and the activated gate.
+        return 0 if layer.is_routed else normalised + itemsize * c.ffn
+
     def reference_elements(self, seq_len: int) -> tuple[int, int]:
         c = self.config
         # Under a window, the reference takes queries in pieces that see at most twice as many keys.

@@ -73,10 +73,8 @@ class ShadowContext:
 
     def spare_bytes(self) -> int | None:
         """What a step will leave free of the memory on `device`. Ask between steps."""
-        step, free = (
-            estimate_memory(self.config, self.layout.ranks, self.layout.rows, self.layout.passes),
-            self.free_bytes(),
-        )
+        layout, free, logits = self.layout, self.free_bytes(), self.engine.model.ctx.ops.logits_per_chunk
+        step = estimate_memory(self.config, layout.ranks, layout.rows, layout.passes, logits)
         return None if free is None else free - step.gradients - step.activations - step.buffers
 
     def errors_device(self) -> torch.device | None:
