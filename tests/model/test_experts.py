@@ -72,6 +72,15 @@ def test_decoding_with_a_cache_matches_transformers(tmp_path):
     torch.testing.assert_close(decoded.logprobs_BN, expected, atol=5e-5, rtol=0)
 
 
+def test_fused_experts_are_read_as_those_stored_one_by_one(tmp_path):
+    theirs = oracle("Qwen3Moe", **EXPERTS)
+    theirs.save_pretrained(tmp_path, save_original_format=False)
+    assert "model.layers.0.mlp.experts.gate_up_proj" in load_file(tmp_path / "model.safetensors")
+    read = open_pretrained(str(tmp_path), None, None)
+    model = Decoder(ComputeContext(Ops(), read.config, torch.float32), 21, read.weights, torch.device("cpu"))
+    torch.testing.assert_close(model(IDS), theirs(IDS).logits, atol=5e-5, rtol=0)
+
+
 def test_an_export_scores_in_transformers_as_the_run_did(tmp_path):
     summary = train(tmp_path / "run", *MIXED, "steps=2")
     export_run(tmp_path / "run", tmp_path / "model")

@@ -84,10 +84,11 @@ def open_pretrained(name_or_folder: str, revision: str | None = None, sha256: st
     _read_config(folder, name_or_folder)
     folder = local_files(name_or_folder, [*small, WEIGHTS, *_weight_files(folder)], revision)
     config, max_length, stop_tokens = _read_config(folder, name_or_folder)
-    files, parts = _weight_files(folder), model_spec(config).hf_tensors
+    files = _weight_files(folder)
     with _about(name_or_folder):
         entries = _entries(folder, files)
         _merge_tied(entries, model_spec(config))
+        parts = _stored_parts(entries, model_spec(config))
         _require_fit(entries, {name: shape for shapes in parts.values() for name, shape in shapes.items()})
     weights = LazyWeights(
         model_spec(config).parameter_shapes,
@@ -116,9 +117,10 @@ def parse_object(text: str, name: str) -> dict[str, Any]:
 
 def _elements(stacked: Sequence[_Entry], start: int, end: int) -> Tensor:
     """A run of the elements of tensors laid end to end, in FP32. Only its own pages are read."""
-    found, first = [], 0
+    found, first = [torch.zeros(0)], 0
     for entry in stacked:
-        found.append(entry.read().view(-1)[max(0, start - first) : max(0, end - first)].float())
+        if first < end and start < first + math.prod(entry.shape):
+            found.append(entry.read().view(-1)[max(0, start - first) : end - first].float())
         first += math.prod(entry.shape)
     return torch.cat(found)
 
@@ -196,6 +198,16 @@ def _merge_tied(entries: dict[str, _Entry], spec: ModelSpec) -> None:
                         f"{CONFIG} ties the head to the embedding, but {alias} differs from {name}.\n"
                         "If both are meant, set tie_word_embeddings to false."
                     )
+
+
+def _stored_parts(entries: Mapping[str, _Entry], spec: ModelSpec) -> dict[str, dict[str, Shape]]:
+    """`ModelSpec.hf_tensors`, with one tensor for each stack of experts that the checkpoint holds fused."""
+    count = spec.config.experts
+    return spec.hf_tensors | {
+        name: {weight.hf_fused: (count, weight.shape[0] // count, weight.shape[1])}
+        for name, weight in spec.parameters.items()
+        if weight.hf_fused and weight.hf_fused in entries
+    }
 
 
 def _require_fit(entries: Mapping[str, _Entry], expected: Mapping[str, Shape]) -> None:

@@ -84,6 +84,8 @@ class WeightSpec:
     parts: tuple[int, ...] = ()
     #: In a stack of experts, the rows that one token uses.
     active_rows: int | None = None
+    #: The one tensor that transformers may store such a stack as, with the experts along its first axis.
+    hf_fused: str | None = None
 
     @property
     def active_size(self) -> int:

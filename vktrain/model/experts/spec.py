@@ -48,9 +48,8 @@ class Qwen3Moe(Qwen3):
         def stack(like: str, rows: int, columns: int, *parts: str) -> WeightSpec:
             names = {f"{module}.experts.{expert}.{part}.weight": rows for expert in experts for part in parts}
             shape, std = (rows * len(names), columns), dense.weights[like].init_std
-            return WeightSpec(
-                shape, names, std, parts=(*names.values(),), active_rows=rows * len(parts) * c.experts_per_token
-            )
+            active = rows * len(parts) * c.experts_per_token
+            return WeightSpec(shape, names, std, None, (*names.values(),), active, f"{module}.experts.{like}_proj")
 
         weights = {key: weight for key, weight in dense.weights.items() if key not in ("gate_up", "down")} | {
             "router": WeightSpec((c.experts, c.width), {f"{module}.gate.weight": c.experts}, c.init_std),
