@@ -1,5 +1,8 @@
 """The shadow and `verify` on a mixture of experts. benchmarks/experts.py does the same at length."""
 
+import re
+from unittest.mock import Mock
+
 import pytest
 import torch
 
@@ -8,10 +11,18 @@ from tests.shadow.test_capsule_script import judge_of
 from tests.support.faults import cause
 from vktrain.backend import Ops
 from vktrain.config.recipe import load_config
+from vktrain.config.schema import ModelConfig
 from vktrain.distributed.world import World
 from vktrain.faults.injection import FAULTS
 from vktrain.faults.kernels import tamper
+from vktrain.model.families import model_spec
+from vktrain.model.routing import Router
+from vktrain.numerics.call import Call
+from vktrain.numerics.call_site import CallSite, replay_trusted
+from vktrain.numerics.contract import load_contract
 from vktrain.numerics.routing import best_experts
+from vktrain.shadow.native.model import StepCheck
+from vktrain.shadow.native.observer import ShadowObserver
 from vktrain.verify import verification
 from vktrain.verify.replay import ReplayConfig, replay_capsule
 from vktrain_cpu import CpuOps
@@ -19,6 +30,7 @@ from vktrain_cpu import CpuOps
 pytestmark = pytest.mark.slow
 
 WATCHED = ["shadow=step", "steps=2", "model.layers=1", "batch_size=2", "precision=bf16", "model.experts=8"]
+MANY = ["model.experts=64", "model.expert_ffn=64", "seq_len=16"]
 
 
 @pytest.mark.parametrize(
@@ -50,6 +62,89 @@ def test_one_experts_lost_gradient_is_seen_by_the_invariants(tmp_path, monkeypat
         True,
         True,
     )
+
+
+def test_a_late_fault_in_an_expert_that_gets_no_token_is_found_and_named(tmp_path, monkeypatch):
+    grouped, factors = CpuOps.grouped_linear, torch.ones(64, 1, 1)
+
+    def start_late(observer, step):
+        factors[22] = 0.99 if step.number > 2 else 1
+        before_step(observer, step)
+
+    before_step = ShadowObserver.before_step
+    monkeypatch.setattr(ShadowObserver, "before_step", start_late)
+    monkeypatch.setattr(
+        CpuOps,
+        "grouped_linear",
+        lambda self, x, weight, ends: grouped(self, x, tamper(weight, lambda g: (g * factors).to(g.dtype)), ends),
+    )
+    summary = train(tmp_path, *WATCHED, *MANY, "steps=3")
+    assert summary.expert_load["layers.0"][22] == 0
+    assert re.match(
+        r"for expert 22, .*dweight.* (1|0.9\d)% too small.* in expert 22 of 64", summary.shadow.findings[0].message
+    )
+
+
+@pytest.mark.parametrize(("fault", "says"), [(None, ""), ("rare", "expert 1, which has 1 token,"), ("idle", "be zero")])
+def test_one_experts_small_gradient_is_judged_by_its_own_size(fault, says):
+    generator, sizes = torch.Generator().manual_seed(0), [0, 1, *[100] * 30]
+    x, dy = (torch.randn(3001, 64, generator=generator).bfloat16() for _ in range(2))
+    inputs = {"x": x, "weight": torch.ones(32, 64, 64).bfloat16(), "ends": torch.tensor(sizes).cumsum(0).int()}
+    dweight = torch.stack([a.double().T @ b.double() for a, b in zip(dy.split(sizes), x.split(sizes), strict=True)])
+    dweight[1] *= 0.99 if fault == "rare" else 1
+    dweight[0] += 1e-4 if fault == "idle" else 0
+    call = Call(inputs, ("weight",), {}, {"out": dy}, {"weight": dweight.bfloat16()})
+    site = CallSite(ModelConfig(experts=32), "bf16", "layers.0", "grouped_linear")
+    (seen,) = replay_trusted(site, call, lambda op, dtype: None).observations()
+    assert (load_contract().score(seen) > 2, says in seen.says) == (bool(fault), True)
+    assert seen.terms == {None: 100, "rare": 1, "idle": 0}[fault]
+
+
+def test_a_layers_sums_are_as_long_as_one_experts():
+    model = load_config(["qwen3_30b_a3b"]).model
+    weights = {key: torch.empty(w.shape, device="meta") for key, w in model_spec(model).layers[0].weights.items()}
+    call = Call({"x": torch.empty(1, 8, 2048)} | weights, ())
+    # qkv, out, the router, and an expert's gate, up and down.
+    assert CallSite(model, "bf16", "layers.0").terms(call, "x") == 5120 + 2048 + 128 + 768 + 768 + 2048
+
+
+def test_the_wirings_sample_has_a_row_of_every_matrix_of_every_expert():
+    spec = model_spec(load_config(["qwen3_30b_a3b", "model.layers=1"]).model)
+    context = Mock(**{"engine.model.spec": spec, "backend.device": "cpu", "config.recipe": None})
+    due = Mock(number=5, micro_batch=0, **{"step.micro_batches": [Mock(ids_BT=torch.zeros(1, dtype=torch.long))]})
+    rows = StepCheck(context)._choose_rows(due)["layers.0.experts_gate_up"]
+    assert (rows // 768).tolist() == list(range(2 * 128))
+
+
+def test_a_chip_whose_sort_is_wrong_does_not_grade_itself(tmp_path, monkeypatch):
+    argsort = torch.Tensor.argsort
+    monkeypatch.setattr(torch.Tensor, "argsort", lambda *given, **how: argsort(*given, **how).roll(1))
+    assert cause(train(tmp_path, *WATCHED, "steps=1")).startswith("block")
+
+
+@pytest.mark.parametrize("mishap", ["repeated", "passed over", "missorted"])
+def test_a_token_that_goes_astray_once_is_found_at_its_step(tmp_path, monkeypatch, mishap):
+    top_k, sort, steps = Ops.top_k, Router.sort, []
+
+    def picking(self, scores, k):
+        picks = top_k(self, scores, k).clone()
+        if steps == [4] and mishap != "missorted":
+            picks[0, 0, 0] = picks[0, 0, 1] if mishap == "repeated" else scores[0, 0].topk(k + 1).indices[-1]
+        return picks
+
+    def sorting(self, experts, count):
+        return sort(self, experts.roll(1, 1) if steps == [4] and mishap == "missorted" else experts, count)
+
+    def counting(observer, step):
+        steps[:] = [step.number]
+        before_step(observer, step)
+
+    before_step = ShadowObserver.before_step
+    monkeypatch.setattr(ShadowObserver, "before_step", counting)
+    monkeypatch.setattr(Ops, "top_k", picking)
+    monkeypatch.setattr(Router, "sort", sorting)
+    first = train(tmp_path, *WATCHED, "steps=6").shadow.findings[0]
+    assert (first.step, first.check, "wrong expert in layers.0" in first.message) == (4, "invariants", True)
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,8 @@ from vktrain.backend.quantization import Recipe
 from vktrain.config.schema import ModelConfig
 from vktrain.model.families import model_spec
 from vktrain.model.quantized import Compiler, QuantizedLinear
-from vktrain.model.spec import BlockFunction, BlockSpec, ComputeContext, Router, Weights, split_parameter_name
+from vktrain.model.routing import Router
+from vktrain.model.spec import BlockFunction, BlockSpec, ComputeContext, Weights, split_parameter_name
 
 
 class Block(nn.Module):

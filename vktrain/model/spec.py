@@ -18,6 +18,7 @@ from torch import Tensor
 from vktrain.backend.head import Compiler, with_compiled_softmax
 from vktrain.backend.ops import OP_NAMES, Ops
 from vktrain.config.schema import ModelConfig
+from vktrain.model.routing import Router, SortedPicks
 
 T = TypeVar("T")
 Shape = tuple[int, ...]
@@ -27,19 +28,6 @@ BlockFunction = Callable[..., Tensor]
 Role = Literal["embedding", "layer", "head"]
 # Over fewer words, the softmax is too little of a step to repay compiling it.
 _COMPILED_VOCABULARY = 1024
-
-
-class Router:
-    """Picks a layer's experts, and keeps its last logits and picks. In a replay, the picks are `given`."""
-
-    def __init__(self, given: Tensor | None = None) -> None:
-        self.given = given
-        self.logits_BTE = self.experts_BTK = torch.empty(0)
-
-    def __call__(self, ops: Ops, logits_BTE: Tensor, count: int) -> Tensor:
-        experts_BTK = ops.top_k(logits_BTE, count) if self.given is None else self.given.to(logits_BTE.device)
-        self.logits_BTE, self.experts_BTK = logits_BTE, experts_BTK
-        return experts_BTK
 
 
 @dataclass(frozen=True)
@@ -53,10 +41,11 @@ class ComputeContext:
     linears: Mapping[str, Callable[[Tensor, Tensor], Tensor]] = field(default_factory=dict)
     router: Router | None = None
 
-    def route(self, logits_BTE: Tensor) -> Tensor:
-        """The experts of each token."""
-        count = self.config.experts_per_token
-        return self.router(self.ops, logits_BTE, count) if self.router else self.ops.top_k(logits_BTE, count)
+    def route(self, logits_BTE: Tensor) -> tuple[Tensor, SortedPicks]:
+        """The experts of each token, and those picks sorted by expert."""
+        router = self.router or Router()
+        experts_BTK = router(self.ops, logits_BTE, self.config.experts_per_token)
+        return experts_BTK, router.sort(experts_BTK, logits_BTE.shape[-1])
 
     def linear(self, x: Tensor, weights: Weights, key: str) -> Tensor:
         """x @ weights[key].T, for a weight among the block's `linears`."""

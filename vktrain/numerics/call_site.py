@@ -12,13 +12,15 @@ from vktrain.backend import OpFormats, Ops
 from vktrain.backend.formats import DTYPES
 from vktrain.config.schema import ModelConfig, Precision
 from vktrain.model.families import model_spec
-from vktrain.model.spec import BlockSpec, ComputeContext, Router
+from vktrain.model.routing import Router
+from vktrain.model.spec import BlockSpec, ComputeContext
+from vktrain.numerics.by_expert import with_worst_expert
 from vktrain.numerics.call import HOST, Call, Function, Results, Tensors, elements_at_once, reference_dtype, replay
 from vktrain.numerics.contract import load_contract
 from vktrain.numerics.metrics import aligned, measure, measure_gradients
 from vktrain.numerics.ops import OPS, QUANTIZED_OPS, Formats, ReferenceOps
 from vktrain.numerics.quantization import coherence, error_names, replayed_linears
-from vktrain.numerics.routing import ROUTER_LOGITS, ROUTING
+from vktrain.numerics.routing import ROUTER_LOGITS, ROUTING, STACKED, ReferenceRouter
 from vktrain.record.schema import Direction, ErrorMetrics, Observation
 
 
@@ -88,19 +90,26 @@ class CallSite:
 
     def terms(self, call: Call, gradient: str | None = None) -> int:
         """How many terms 16-bit matmuls sum on the way to an element of the result, or of this input's gradient."""
-        if self.op == "grouped_linear":
-            (rows, inner), outer = call.inputs["x"].shape, call.inputs["weight"].shape[1]
-            longest = {None: inner, "x": outer, "weight": rows}
-            return longest[gradient] * (self.dtype(call).itemsize == 2)
         if not self.per_token:
-            return call.inputs["a"].shape[1] if self.op == "scaled_matmul" else 0
+            terms = OPS[str(self.op)].terms
+            return terms(call.inputs).get(gradient or "out", 0) if terms else 0
         first = call.inputs[self.per_token[0]]
         if self.dtype(call).itemsize > 2 or not first.is_floating_point():
             return 0
         matrices = {n: t.shape for n, t in call.inputs.items() if t.ndim == 2 and n not in self.per_token + self.tables}
         if gradient is None:
             return sum(columns for _, columns in matrices.values())
-        return sum(first.shape[:-1].numel() if name == gradient else rows for name, (rows, _) in matrices.items())
+        # A sum over a stack's rows stays within one expert's.
+        heights = {n: rows // (self.model.experts if n.startswith(STACKED) else 1) for n, (rows, _) in matrices.items()}
+        return sum(first.shape[:-1].numel() if name == gradient else rows for name, rows in heights.items())
+
+    def picks(self, call: Call) -> list[int]:
+        """How many rows each expert has in the call. Nothing, if it has no experts."""
+        if self.op:
+            picks = OPS[self.op].picks
+            return picks(call.inputs) if picks else []
+        routing = call.inputs.get(ROUTING)
+        return [] if routing is None else routing.cpu().flatten().bincount(minlength=self.model.experts).tolist()
 
     def function(self, ops: Ops, dtype: torch.dtype | None = None) -> Function:
         """The op or the block as eager code on `ops`."""
@@ -151,15 +160,15 @@ class ReplayResult:
     def observations(self, got: Results | None = None) -> list[Observation]:
         """The errors of the call's own results, or of `got` in their place."""
         site, got = self.site, got or self.call.results()
-        results = list(aligned(got, self.reference, self.control))
+        spec, results = OPS.get(site.op or ""), list(aligned(got, self.reference, self.control))
         gradients = [tensors for direction, _, tensors in results if direction == "backward"]
         outputs = [tensors for direction, _, tensors in results if direction == "forward"]
-        measured = [(_measure_choices if site.op and OPS[site.op].choices else measure)(*each) for each in outputs]
+        measured = [(_measure_choices if spec and spec.choices else measure)(*each) for each in outputs]
         measured += measure_gradients(gradients, site.dtype(self.call))
         terms = [site.terms(self.call, name) for name in (*[None] * len(got.outputs), *got.gradients)]
-        if site.op == "scaled_matmul" and results:
-            a, b = self.call.inputs["a"], self.call.inputs["b"]
-            terms[0], error = short_sum(self.formats(site.op, a.dtype), terms[0], (a, b))
+        if spec and spec.summed_short and results:
+            operands = [self.call.inputs[name] for name in spec.summed_short]
+            terms[0], error = short_sum(self.formats(str(site.op), operands[0].dtype), terms[0], operands)
             own = measured[0]
             measured[0] = replace(
                 own, control_error=math.hypot(own.control_error, error), control_peak=own.control_peak + 2 * error
@@ -169,10 +178,13 @@ class ReplayResult:
             Observation(site.check, site.op, way, site.where, name, figures, site.call, weight=site.weight, terms=count)
             for (way, name), figures, count in zip(labels, measured, terms, strict=True)
         ]
-        if site.op == "top_k" and results and measured[0].error and measured[0].standing == "measured":
-            is_wrong = (outputs[0][0] != outputs[0][1]).any(-1)
-            count = f"{int(is_wrong.sum()):,} of {is_wrong.numel():,} tokens"
-            return [replace(observations[0], says=f"top_k in {site.where} sent {count} to a wrong expert.")]
+        if spec and spec.says and results and measured[0].error and measured[0].standing == "measured":
+            return [replace(observations[0], says=spec.says(site.where, *outputs[0][:2]))]
+        picks = site.picks(self.call)
+        for index, name in enumerate((*got.outputs, *got.gradients) if picks else ()):
+            if site.op or name.startswith(STACKED):
+                is_stack = name == "weight" or not site.op
+                observations[index] = with_worst_expert(observations[index], results[index][2], picks, is_stack)
         return observations
 
 
@@ -226,8 +238,8 @@ def replay_trusted(
     high = torch.float32 if quick else reference_dtype(dtype, device)
     reference = control = _replay_in_pieces(site, site.function(ReferenceOps(), high), trusted, device, high)
     is_declared = any(formats(op, dtype) for op in OPS)
-    if site.op == "scaled_matmul":
-        is_declared = bool(formats(site.op, call.inputs["a"].dtype) or formats("linear", torch.float32))
+    if site.op and (operands := OPS[site.op].summed_short):
+        is_declared = bool(formats(site.op, call.inputs[operands[0]].dtype) or formats("linear", torch.float32))
     if high == torch.float32 != dtype and site.op and OPS[site.op].rounds_once and not is_declared:
         control = Results(*({name: t.to(dtype) for name, t in group.items()} for group in vars(reference).values()))
     elif high != dtype or is_declared:
@@ -279,7 +291,8 @@ def _replay_in_pieces(
 
 def replaying(ctx: ComputeContext, block: BlockSpec, recorded: Mapping[str, Tensor]) -> ComputeContext:
     """The context in which a block repeats what rounding made chaotic: its routing, or its linears' errors."""
-    router = Router(recorded.get(ROUTING)) if "router" in block.weights else None
+    kind = ReferenceRouter if isinstance(ctx.ops, ReferenceOps) else Router
+    router = kind(recorded.get(ROUTING)) if "router" in block.weights else None
     return replace(ctx, linears=replayed_linears(block.weights, recorded), router=router)
 
 

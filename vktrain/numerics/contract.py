@@ -130,6 +130,7 @@ class Contract:
     near_tie: Positive
     short_sum_error: Positive
     short_sum_shrink: Positive
+    short_sum_peak: Positive
     floors: dict[str, Positive]
     limits: dict[str, Limits]
     external: ExternalLimits

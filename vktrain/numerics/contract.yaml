@@ -4,7 +4,7 @@
 # Limits come from the number formats and from healthy runs, never from a fault. "Seen" is the highest value in
 # runs of `benchmarks/detection.py healthy --first-seed 100`, and in two layers of the 46M shape, on a CPU.
 format: 1
-sha256: 077738b94931c3db2fd05d2ae96059f15e79604c266aae1a2e9e9adce36fae5d
+sha256: bd2cb39f48f94b99074eb0892c13fbb2b58a170cdcba76416f99f80d30392f88
 
 alarm:
   value: 2.0
@@ -65,6 +65,11 @@ short_sum_shrink:
   reason: >-
     Each term of such a sum is cut toward zero, by half a step of the sum so far. This is the steps that the result loses
     for each term, if all have one sign (seen 0.04 for 128 terms, and 0.14 for 4,096).
+short_sum_peak:
+  value: 8.0
+  reason: >-
+    How much of one element's error the wiring's replay puts down to such a sum, as a multiple of its typical error.
+    The largest of a billion normal deviates is about 6, and these errors have somewhat heavier tails.
 
 # The least relative error that a control is credited with, by the dtype of its result.
 floors:

@@ -19,6 +19,7 @@ from vktrain.numerics.call_site import CallSite, ReplayResult, replay_trusted
 from vktrain.numerics.contract import load_contract
 from vktrain.numerics.locate import worst_index
 from vktrain.numerics.metrics import aligned
+from vktrain.numerics.ops import OPS
 from vktrain.numerics.short_sums import settled
 from vktrain.numerics.slices import Picker, slices
 from vktrain.record.schema import Observation
@@ -40,7 +41,8 @@ class Judge:
     def spot(self, site: CallSite, call: Call) -> Judgment:
         """Judges slices of a large op call, and all of it only if one of them exceeds a limit."""
         sampling = self._contract.sampling
-        if site.op and _elements(call) > sampling.spot_whole_elements:
+        # A slice has one expert, and any other may be wrong alone.
+        if site.op and not OPS[site.op].picks and _elements(call) > sampling.spot_whole_elements:
             seen = self._of_slices(site, call, self._device, sampling.spot_slice)
             if not self._exceeded(seen):
                 return Judgment(seen)

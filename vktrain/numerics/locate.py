@@ -1,5 +1,6 @@
 """Where an error lies: in which call, and where in the tensor."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import torch
@@ -11,6 +12,7 @@ from vktrain.errors import listing
 from vktrain.numerics.call import Results, Tensors
 from vktrain.numerics.call_site import ReplayResult
 from vktrain.numerics.metrics import aligned
+from vktrain.numerics.ops import OPS
 from vktrain.record.schema import Observation
 
 # An error lies in some rows if they hold this much of it, and are at most that much of the tensor.
@@ -21,6 +23,7 @@ _AXES = {
     3: ("sequence", "position", "column"),
     4: ("sequence", "head", "position", "column"),
 }
+_AXES_WITH_EXPERTS = _AXES | {3: ("expert", "row", "column")}
 
 
 def describe_call(replayed: ReplayResult, seen: Observation) -> str:
@@ -36,7 +39,12 @@ def describe_call(replayed: ReplayResult, seen: Observation) -> str:
 def describe_results(shown: Tensors, seen: Observation, *sides: Results) -> str:
     """`describe_call` from the inputs to name, and the live, reference and control results."""
     operands = [f"{name} {' x '.join(map(str, t.shape)) or 'a scalar'} in {_dtype(t)}" for name, t in shown.items()]
-    where = [describe_location(*tensors) for _, name, tensors in aligned(*sides) if name == seen.tensor]
+    axes = _AXES_WITH_EXPERTS if seen.op in OPS and OPS[seen.op].picks else _AXES
+    where = [
+        describe_location(got, right, control, axes)
+        for _, name, (got, right, control) in aligned(*sides)
+        if name == seen.tensor
+    ]
     return " ".join([f"The call had {listing(operands)}.", *filter(None, where)])
 
 
@@ -51,13 +59,15 @@ def worst_index(got: Tensor, reference: Tensor) -> tuple[int, ...]:
     return tuple(map(int, torch.unravel_index(flat, reference.shape)))
 
 
-def describe_location(got: Tensor, reference: Tensor, control: Tensor) -> str:
+def describe_location(
+    got: Tensor, reference: Tensor, control: Tensor, axes: Mapping[int, Sequence[str]] = _AXES
+) -> str:
     """A sentence on the rows, columns or heads that hold the error beyond the control's."""
-    if got.shape != reference.shape or reference.ndim not in _AXES:
+    if got.shape != reference.shape or reference.ndim not in axes:
         return ""
     errors = [_squared_error(got, reference), _squared_error(control, reference), reference.float().square()]
     places, least_share = [], 1.0
-    for axis, noun in enumerate(_AXES[reference.ndim]):
+    for axis, noun in enumerate(axes[reference.ndim]):
         error, explained, energy = (t.movedim(axis, 0).reshape(t.shape[axis], -1).sum(1).cpu().double() for t in errors)
         excess, order = (error - explained).clamp(min=0).sort(descending=True)
         shares = excess.cumsum(0) / excess.sum()

@@ -9,7 +9,7 @@ from vktrain.record.schema import Observation
 
 #: The `tensor` of observations that compare no values.
 TOKENS, INCOMING_GRADIENT, RECOMPUTATION = "tokens", "incoming gradient", "recomputation"
-RANK_SUM, RERUN, PRODUCTS = "sum over ranks", "rerun", "quantized products"
+RANK_SUM, RERUN, PRODUCTS, PICKS = "sum over ranks", "rerun", "quantized products", "picks"
 # A slope is the story when it accounts for this share of the error.
 _MOSTLY_SLOPE = 0.7
 
@@ -32,6 +32,9 @@ def failure(seen: Observation, statistic: str, explained: float) -> str:
     if seen.check == "invariants":
         if seen.tensor == RERUN:
             return "the step gave NaN or infinity, and a rerun of it did not: look for transient corruption."
+        if seen.tensor == PICKS:
+            advice = "look at the sort by expert, or for transient corruption"
+            return f"a token went to a wrong expert in {seen.where}, and no replay shows that: {advice}."
         what = f"is {'off' if seen.tensor == RANK_SUM else 'broken'} by {_percent(figures.error)}"
         what = "differs from the first" if seen.tensor == RECOMPUTATION else what
         return f"{subject} {what}, and no replay repeats or explains that: look for transient corruption."
@@ -41,6 +44,8 @@ def failure(seen: Observation, statistic: str, explained: float) -> str:
         return "the model was given other tokens or targets than the batch holds."
     if statistic == "broken":
         return f"{subject} is NaN, infinite or of the wrong shape, and the control's is not."
+    if statistic == "not zero":
+        return f"{subject} should be zero, and is not."
     if abs(figures.slope) >= _MOSTLY_SLOPE * figures.error or (statistic in ("large", "small") and figures.error < 0.1):
         size = f"{_percent(abs(figures.slope))} too {'large' if figures.slope > 0 else 'small'}"
         if abs(figures.slope) <= explained:

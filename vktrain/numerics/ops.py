@@ -20,10 +20,10 @@ from vktrain.backend.ops import OP_NAMES
 from vktrain.backend.quantization import QUANTIZED_DTYPES
 from vktrain.numerics.call import Call, Tensors, elements_at_once
 from vktrain.numerics.pieces import in_pieces
-from vktrain.numerics.probes import window_edges
+from vktrain.numerics.probes import even_groups, window_edges
 from vktrain.numerics.quantization import add_to_gradient, by_recipe, exact_product
 from vktrain.numerics.rounding import round_to
-from vktrain.numerics.routing import best_experts
+from vktrain.numerics.routing import best_experts, group_sizes, wrong_experts
 
 Formats = Callable[[str, torch.dtype], OpFormats | None]
 Method = TypeVar("Method", bound=Callable[..., object])
@@ -64,6 +64,14 @@ class OpSpec:
     #: For an op that chooses among discrete values: given a call and the contract, the right results, with near-ties
     #: decided as the call did. They take the place of the reference and the control.
     choices: Callable[..., Tensors] | None = None
+    #: For such an op: given the place, a wrong result and the right one, the finding's own sentence.
+    says: Callable[[str, Tensor, Tensor], str] | None = None
+    #: For a matmul with no argument `per_token`: the length of the longest sum behind each result and gradient.
+    terms: Callable[[Tensors], Mapping[str, int]] | None = None
+    #: The two quantized operands whose products it may sum in a declared short accumulator.
+    summed_short: tuple[str, ...] = ()
+    #: For an op whose rows belong to experts: how many each has. Each expert's part of a result is judged alone too.
+    picks: Callable[[Tensors], list[int]] | None = None
     #: The names of all arguments in order, taken from the reference.
     arguments: tuple[str, ...] = ()
 
@@ -74,6 +82,12 @@ class OpSpec:
 
 OPS: dict[str, OpSpec] = {}
 QUANTIZED_OPS = ("quantize", "scaled_matmul")
+
+
+def _grouped_terms(inputs: Tensors) -> dict[str, int]:
+    _, outer, inner = inputs["weight"].shape
+    longest = {"out": inner, "x": outer, "weight": max(group_sizes(inputs["ends"]))}
+    return longest if inputs["x"].itemsize == 2 else {}
 
 
 class ReferenceOps(Ops):
@@ -220,7 +234,14 @@ class ReferenceOps(Ops):
         right = by_recipe(x, numbers, scaling, {})
         return right["out"].to(QUANTIZED_DTYPES[numbers]), right["scales"]
 
-    @OpSpec(None, per_token=(), slicing="quantized tile", limits="op.linear")
+    @OpSpec(
+        None,
+        per_token=(),
+        slicing="quantized tile",
+        limits="op.linear",
+        terms=lambda inputs: {"out": inputs["a"].shape[1]},
+        summed_short=("a", "b"),
+    )
     def scaled_matmul(self, a: Tensor, a_scales: Tensor, b: Tensor, b_scales: Tensor, dtype: str) -> Tensor:
         # Its default calls `linear`, and so has the formats that are declared for that.
         product = exact_product(a, a_scales, b, b_scales, self.linear)
@@ -235,6 +256,7 @@ class ReferenceOps(Ops):
         static_tolerance="elementwise",
         has_backward=False,
         choices=lambda call, contract, k: best_experts(call.inputs["scores"], k, call.outputs),
+        says=wrong_experts,
     )
     def top_k(self, scores: Tensor, k: int) -> Tensor:
         return best_experts(scores, k, {})["out"].long()
@@ -247,7 +269,16 @@ class ReferenceOps(Ops):
 
         return self._run("router_softmax", formula, logits)
 
-    @OpSpec(None, per_token=(), slicing="groups", limits="op.linear", parts=("linear",))
+    @OpSpec(
+        None,
+        per_token=(),
+        slicing="groups",
+        limits="op.linear",
+        parts=("linear",),
+        probe=even_groups,
+        terms=_grouped_terms,
+        picks=lambda inputs: group_sizes(inputs["ends"]),
+    )
     def grouped_linear(self, x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
         def formula(x: Tensor, weight: Tensor) -> Tensor:
             groups = zip(x.tensor_split(ends[:-1].tolist()), weight.unbind(), strict=True)

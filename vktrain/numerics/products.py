@@ -19,7 +19,6 @@ from vktrain.numerics.quantization import by_recipe, dequantized, error_names, s
 from vktrain.record.schema import Observation
 
 ALL_ROWS = slice(None)
-_SIGMAS = 8
 
 
 class ProductRecorder:
@@ -80,18 +79,19 @@ class ProductRecorder:
 
 def rightful_error(product: Product, recipe: Recipe, formats: Formats) -> Tensor:
     """The error that the product has if both kernels are right. A replay that judges no product may add only this."""
-    sides = []
+    contract, sides = load_contract(), []
     for operand in (product.a, product.b):
         numbers = recipe.gradient_numbers if operand.name == "dy" else recipe.numbers
         given = {"out": operand.values_MK.float(), "scales": operand.scales}
-        right = by_recipe(operand.source_MK, numbers, recipe.scaling, given, load_contract().near_tie)
+        right = by_recipe(operand.source_MK, numbers, recipe.scaling, given, contract.near_tie)
         sides.append(dequantized(right["out"], right["scales"]))
     (a_MK, b_NK), got_MN = sides, product.result_MN
     right_MN, terms = a_MK @ b_NK.T, a_MK.shape[1]
     as_long, error = short_sum(formats("scaled_matmul", product.a.values_MK.dtype), terms)
     if error:
         # A short accumulator's error is rightful too, as far as each element's terms explain it.
-        share = torch.finfo(got_MN.dtype).eps + (as_long - terms) * load_contract().shrink_per_term + _SIGMAS * error
+        shrink, peak = (as_long - terms) * contract.shrink_per_term, contract.short_sum_peak * error
+        share = torch.finfo(got_MN.dtype).eps + shrink + peak
         most_MN = (a_MK.square() @ b_NK.square().T).sqrt_().add_(right_MN.abs()).mul_(share)
         right_MN += (got_MN - right_MN).clamp_(-most_MN, most_MN)
     return product.error_of(right_MN)

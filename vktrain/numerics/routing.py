@@ -5,12 +5,34 @@ logits that it was really made from, the logits are a result of the block, and a
 """
 
 from collections.abc import Mapping
+from itertools import accumulate
 
 import torch
 from torch import Tensor
 
+from vktrain.model.routing import Router, SortedPicks
+
 #: The names that the chosen experts have among a block's inputs, and the logits among its results.
 ROUTING, ROUTER_LOGITS = "routing", "router logits"
+#: What the name of a weight starts with if it is a stack of the experts' matrices.
+STACKED = "experts_"
+
+
+class ReferenceRouter(Router):
+    """Sorts the picks a second time, on the host. The device would repeat a fault of its own sort or sums."""
+
+    def sort(self, experts_BTK: Tensor, count: int) -> SortedPicks:
+        picks_BN = experts_BTK.cpu().flatten(1)
+        counts_BE = torch.stack([picks.bincount(minlength=count) for picks in picks_BN])
+        ends_E = torch.tensor([*accumulate(counts_BE.sum(0).tolist())], dtype=torch.int32)
+        order_N = picks_BN.flatten().sort(stable=True).indices
+        return SortedPicks(*(t.to(experts_BTK.device) for t in (order_N, order_N.sort().indices, ends_E, counts_BE)))
+
+
+def group_sizes(ends: Tensor) -> list[int]:
+    """The rows of each expert in a call of `grouped_linear`."""
+    last = ends.tolist()
+    return [end - start for start, end in zip([0, *last], last, strict=False)]
 
 
 def best_experts(scores: Tensor, k: int, given: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -24,3 +46,9 @@ def best_experts(scores: Tensor, k: int, given: Mapping[str, Tensor]) -> dict[st
     # A NaN has no order, and is the fault of whatever made it.
     is_right = (are_different & are_best) | scores.isnan().any(-1, keepdim=True)
     return {"out": torch.where(is_right, chosen, best).float()}
+
+
+def wrong_experts(where: str, got: Tensor, right: Tensor) -> str:
+    """The finding of a call of `top_k` whose result is not the right one."""
+    is_wrong = (got != right).any(-1)
+    return f"top_k in {where} sent {int(is_wrong.sum()):,} of {is_wrong.numel():,} tokens to a wrong expert."

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from vktrain.backend import Ops
 from vktrain.model.decoding import decode, forced, resident_weights, sampler
-from vktrain.model.spec import ComputeContext, ModelSpec, Router
+from vktrain.model.routing import Router
+from vktrain.model.spec import ComputeContext, ModelSpec
 from vktrain.numerics.call import Tensors
 from vktrain.numerics.call_site import routing_call
 from vktrain.numerics.routing import ROUTING

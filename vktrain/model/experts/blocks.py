@@ -30,19 +30,14 @@ def expert_layer(
     h_BTC = ops.rms_norm(x_BTC, weights["ffn_norm"], config.norm_eps).to(dtype)
 
     logits_BTE = ops.linear(h_BTC, weights["router"].to(dtype))
-    experts_BTK, count = ctx.route(logits_BTE.detach()), logits_BTE.shape[-1]
-    picks_BE = count_picks(experts_BTK, count)
+    (experts_BTK, (order_N, places_N, ends_E, picks_BE)), count = ctx.route(logits_BTE.detach()), logits_BTE.shape[-1]
     shares_B1E = picks_BE[:, None].to(x_BTC.dtype) / experts_BTK.shape[1:].numel()
     balancing_BTE = config.balancing_weight * count * token_weights_BT[..., None] * shares_B1E
     gates_BTK = ops.router_softmax(logits_BTE.to(x_BTC.dtype), balancing_BTE).gather(2, experts_BTK)
     if config.normalize_gates:
         gates_BTK = gates_BTK / gates_BTK.sum(2, keepdim=True)
 
-    # The picks in the order of their experts. Floats are sorted, since some chips sort integers on their host.
-    order_N = experts_BTK.flatten().float().argsort(stable=True)
-    places_N = torch.empty_like(order_N).scatter_(0, order_N, torch.arange(len(order_N), device=order_N.device))
     indices = order_N // config.experts_per_token, places_N.view(-1, config.experts_per_token)
-    ends_E = picks_BE.sum(0).cumsum(0).int()
 
     def by_expert(x: Tensor, key: str) -> Tensor:
         return ops.grouped_linear(x, weights[key].to(dtype).unflatten(0, (count, -1)), ends_E)
@@ -51,12 +46,6 @@ def expert_layer(
     # The gates come before the last matmul, whose results then need not be kept.
     hidden_NF = ops.swiglu(gate_NF[None], up_NF[None])[0] * gates_BTK.flatten().index_select(0, order_N)[:, None]
     return x_BTC + _Combine.apply(by_expert(hidden_NF.to(dtype), "experts_down"), *indices).view_as(x_BTC)
-
-
-def count_picks(experts_BTK: Tensor, count: int) -> Tensor:
-    """How often each sequence has picked each expert. Unlike `bincount`, it does not wait for the device."""
-    picks_BN = experts_BTK.flatten(1)
-    return picks_BN.new_zeros(len(picks_BN), count).scatter_add_(1, picks_BN, torch.ones_like(picks_BN))
 
 
 def _sum_by_token(rows_NC: Tensor, places_TK: Tensor) -> Tensor:

@@ -81,8 +81,12 @@ def replay_cost(config: Config, layout: BatchLayout, logits_per_chunk: int, spar
     probed = sum(0 < (layer.window or 0) < config.seq_len for layer in spec.layers) / len(spec.layers)
     calls += sides * probed * attention * (1 + 1 / pieces) * (4 / 3 if pieces > 1 else 1)
 
+    # The experts' matmuls get a probe too, and both looks measure every expert's gradient in both calls.
+    stacks = [weight for weight in spec.parameters.values() if weight.active_rows]
+    calls += 6.0 * tokens * sum(weight.active_size for weight in stacks)
+
     saved = [tokens * spec.saved_bytes(block, size) for block in spec.blocks.values()]
-    measured = looks * (sum(saved) + logits) + 5 * spec.parameter_count
+    measured = looks * (sum(saved) + logits) + 5 * spec.parameter_count + 4 * sum(math.prod(w.shape) for w in stacks)
     softmaxes = len(spec.layers) * scores + logits
     elementwise = _PASSES_TO_MEASURE * measured + _PASSES_OVER_SCORES * (2 * looks + 2) * sides * softmaxes
     limits = (sampling.replay_elements, sampling.spot_elements)

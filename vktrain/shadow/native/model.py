@@ -217,7 +217,9 @@ class StepCheck(Check):
         for name, shape in spec.parameter_shapes.items():
             stride = math.ceil(math.prod(shape) / load_contract().sampling.replay_elements)
             if stride > 1 and len(shape) > 1:
-                rows = torch.arange((shape[0] - 1 - due.number) % min(stride, shape[0]), shape[0], stride)
+                # A longer stride would keep to some of the experts in a stack.
+                stride = min(stride, *(rows for rows, _ in spec.parameters[name].matrices))
+                rows = torch.arange((shape[0] - 1 - due.number) % stride, shape[0], stride)
                 if shape[0] == spec.config.vocab_size:
                     # Most of an embedding's rows have no gradient.
                     present = due.step.micro_batches[due.micro_batch].ids_BT.flatten()[: len(rows)]

@@ -1,4 +1,4 @@
-"""The checks of every step: the gradient's invariants, its sum over ranks, and activation checkpointing's second pass.
+"""The checks of every step: the gradient's invariants and sum over ranks, routing, and checkpointing's second pass.
 
 They are computed on the device and read one step late. They only point: a suspicious value calls a replay, and a
 gross one becomes a finding if that replay does not explain it. Shapes: R ranks, N values.
@@ -16,13 +16,14 @@ from vktrain.distributed.shard import is_sharded
 from vktrain.numerics.contract import load_contract
 from vktrain.numerics.detector import Detector
 from vktrain.numerics.invariants import InvariantMeter
-from vktrain.numerics.messages import PRODUCTS, RANK_SUM, RECOMPUTATION
+from vktrain.numerics.messages import PICKS, PRODUCTS, RANK_SUM, RECOMPUTATION
 from vktrain.numerics.ops import OPS
 from vktrain.record.schema import ErrorMetrics, Observation
 from vktrain.shadow.native.context import ShadowContext
 from vktrain.shadow.native.product_meter import ProductMeter
 from vktrain.shadow.native.rank_sums import RankSumMeter
 from vktrain.shadow.native.recomputation import RecomputationCheck
+from vktrain.shadow.native.routing_meter import RoutingMeter
 
 
 class Monitor:
@@ -36,11 +37,12 @@ class Monitor:
         self._recomputation = RecomputationCheck(
             list(model.blocks.values()), device, bool(context.config.deterministic)
         )
-        self.products = ProductMeter(context)
+        self.products, self._routing = ProductMeter(context), RoutingMeter(model, device)
         #: The step last read, if a tile of its quantized products looked wrong on some rank.
         self.wrong_products_at: int | None = None
         self._names = self._meter.names + [(block, RANK_SUM) for block in self._rank_sums.blocks]
         self._names += [(block, PRODUCTS) for block in self.products.blocks]
+        self._names += [(block, PICKS) for block in self._routing.blocks]
         self._names += [(layer.spec.name, RECOMPUTATION) for layer in self._recomputation.layers]
         self._blocks_N = np.array([block for block, _ in self._names], dtype=str)
         self._is_tile_N = np.array([name == PRODUCTS for _, name in self._names], dtype=bool)
@@ -66,6 +68,7 @@ class Monitor:
         self._meter.watch(self._context.engine.model.blocks, hooks)
         self._rank_sums.watch(hooks)
         self.products.watch(step, hooks)
+        self._routing.watch(hooks)
 
     def start(self, step: int) -> None:
         """Queues this step's measurements, once its gradients are reduced. A collective that does not wait."""
@@ -76,7 +79,7 @@ class Monitor:
         values = own.new_zeros(3, world.size, len(self._names))
         values[:, world.rank, : own.shape[1]] = own
         values[0, world.rank, own.shape[1] :] = torch.cat(
-            (self._rank_sums.take(), self.products.take(), self._recomputation.take())
+            (self._rank_sums.take(), self.products.take(), self._routing.take(), self._recomputation.take())
         )
         self._in_flight = step, self._context.backend.download(world.sum_on_device(values))
 

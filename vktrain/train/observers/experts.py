@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from vktrain.engine.observer import Observer, State, Step
-from vktrain.model.experts.blocks import count_picks
+from vktrain.model.routing import count_picks
 from vktrain.optim.protocol import Update
 from vktrain.record.schema import Summary
 from vktrain.shadow.native.context import ShadowContext
