@@ -20,6 +20,8 @@ _NATIVE = host.native_dtypes()
 _TILED_MIN_LENGTH, _TILED_MAX_LENGTH = 128, 1024
 # A tensor of more elements is worth a little time to save its memory.
 _LARGE = 1 << 21
+# Attention keeps its scores' softmax while there are this few scores: making it again is 3% of the 46M shape's step.
+_KEPT_PER_QUERY_ELEMENT = 4
 
 
 class CpuOps(Ops):
@@ -58,7 +60,7 @@ class CpuOps(Ops):
             # The 16-bit backward of the fused CPU kernel is several times slower than the FP32 one.
             return super().attention(q.float(), k.float(), v.float(), segments).to(q.dtype)
         attend: Any = TiledAttention.apply
-        if q.shape[:3].numel() * k.shape[2] > _LARGE:
+        if q.shape[:3].numel() * k.shape[2] > max(_LARGE, _KEPT_PER_QUERY_ELEMENT * q.numel()):
             attend = partial(_recomputed, attend)
         # As a view, v would keep the whole projection alive.
         return attend(_for_matmul(q), _for_matmul(k), _for_matmul(v).contiguous()).to(q.dtype)
