@@ -4,7 +4,7 @@ Each term is cut to a multiple of the running sum's last bit. Where that sum is 
 loses depends on the data: a trained model has many small terms of one sign, and the result may even come out too large.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import torch
@@ -15,12 +15,15 @@ from vktrain.numerics.call import HOST, Call, Results
 from vktrain.numerics.call_site import ReplayResult, replay_trusted
 from vktrain.numerics.contract import load_contract
 from vktrain.numerics.rounding import round_to
+from vktrain.record.schema import Observation
 
 # The terms that a tensor core aligns and adds at once.
 _DEPTH = 32
 
 
-def settled(replayed: ReplayResult) -> ReplayResult:
+def settled(
+    replayed: ReplayResult, observe: Callable[[ReplayResult], list[Observation]] = ReplayResult.observations
+) -> ReplayResult:
     """The replay, or that of its worst tile if it is beyond the estimate and a short sum explains that."""
     inputs, contract = replayed.call.inputs, load_contract()
     if replayed.site.op != "scaled_matmul" or inputs["a_scales"].shape[1] > 1:
@@ -28,13 +31,13 @@ def settled(replayed: ReplayResult) -> ReplayResult:
     declared = replayed.formats("scaled_matmul", inputs["a"].dtype)
     if not (declared and declared.accumulator):
         return replayed
-    if not any(s.figures.standing == "measured" and contract.exceeded_by(s) for s in replayed.observations()):
+    if not any(s.figures.standing == "measured" and contract.exceeded_by(s) for s in observe(replayed)):
         return replayed
-    tiles = summed_short(replayed, declared.accumulator, contract.sampling.spot_slice)
-    return next((tile for tile in tiles if not any(map(contract.exceeded_by, tile.observations()))), replayed)
+    tiles = _summed_short(replayed, declared.accumulator, contract.sampling.spot_slice)
+    return next((tile for tile in tiles if not any(map(contract.exceeded_by, observe(tile)))), replayed)
 
 
-def summed_short(replayed: ReplayResult, accumulator: Accumulator, side: int) -> Iterator[ReplayResult]:
+def _summed_short(replayed: ReplayResult, accumulator: Accumulator, side: int) -> Iterator[ReplayResult]:
     """A tile of a `scaled_matmul` that has its worst rows and columns, with a control for each direction of the sum."""
     inputs, got, right = replayed.call.inputs, replayed.call.outputs["out"], replayed.reference.outputs["out"]
     errors, energies = (got.to(right) - right).square_().nan_to_num_(1e30, 1e30), right.square()

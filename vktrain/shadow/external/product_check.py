@@ -18,11 +18,11 @@ from vktrain.errors import describe
 from vktrain.model.quantized import OPERANDS, Result
 from vktrain.numerics.call import HOST, Call
 from vktrain.numerics.call_site import CallSite, ReplayResult, replay_trusted
-from vktrain.numerics.contract import Contract, load_contract
+from vktrain.numerics.contract import Contract
 from vktrain.numerics.judge import Judge
 from vktrain.numerics.messages import stale_weight
 from vktrain.numerics.products import is_stale
-from vktrain.numerics.short_sums import summed_short
+from vktrain.numerics.short_sums import settled
 from vktrain.record.schema import Observation
 from vktrain.shadow.external import tf32
 from vktrain.shadow.external.pytree import CannotCheckError
@@ -161,15 +161,12 @@ def _settled(op: TorchaoOp, replayed: ReplayResult, observations: list[Observati
     """A call's observations, after a closer look at what an honest kernel may do, if they exceed a limit."""
     if op.op != "scaled_matmul":
         return observations
-    contract, declared = load_contract(), replayed.formats(op.op, replayed.call.inputs["a"].dtype)
-    (seen,) = _with_second_rounding(op, replayed.call, observations)
-    is_measured = seen.figures.standing == "measured"
-    if contract.exceeded_by(seen) and is_measured and declared and declared.accumulator and op.scaling != "mx":
-        for tile in summed_short(replayed, declared.accumulator, contract.sampling.spot_slice):
-            (closer,) = _with_second_rounding(op, tile.call, tile.observations())
-            if not contract.exceeded_by(closer):
-                return [closer]
-    return [seen]
+
+    def observe(part: ReplayResult) -> list[Observation]:
+        return _with_second_rounding(op, part.call, part.observations())
+
+    tile = settled(replayed, observe)
+    return _with_second_rounding(op, replayed.call, observations) if tile is replayed else observe(tile)
 
 
 def _with_second_rounding(op: TorchaoOp, call: Call, observations: list[Observation]) -> list[Observation]:
