@@ -9,6 +9,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from tests.harness import TEXT, column, launch_each, train
 from tests.support.faults import PLUGIN_TRUTH, TRUTH, cause, in_bf16
+from vktrain.engine.ddp import DdpEngine
 from vktrain.errors import VktrainError
 from vktrain.faults.injection import FAULTS
 from vktrain.faults.kernels import tamper
@@ -29,6 +30,7 @@ def test_the_benchmark_knows_every_fault():
 def test_a_fault_is_caught_within_three_steps_and_its_cause_leads(tmp_path, fault):
     summary = train(tmp_path, *WATCHED, *in_bf16(fault))
     assert (summary.shadow.verdict, summary.fault) == ("fail", fault)
+    assert summary.status == "finished" or summary.diverged_at, summary.error
     assert cause(summary).startswith(TRUTH[fault])
 
 
@@ -109,6 +111,34 @@ def test_the_first_document_boundary_gets_a_replay(tmp_path):
     boundary = next(step for step, (one, other) in enumerate(losses, 1) if abs(one - other) > 1e-5)
     assert boundary > 2
     assert (cause(wrong), wrong.shadow.findings[0].step) == ("op attention forward", boundary)
+
+
+@pytest.mark.slow
+def test_the_last_sweep_seeks_out_a_rare_document_boundary(tmp_path, monkeypatch, updates):
+    documents = [json.dumps({"text": TEXT.read_text()[at : at + 300]}) for at in range(0, 90_000, 300)]
+    (tmp_path / "few.jsonl").write_text("\n".join(documents))
+    attention = CpuOps.attention
+    monkeypatch.setattr(
+        CpuOps, "attention", lambda self, q, k, v, ids=None: attention(self, q, k, v, ids if len(updates) < 7 else None)
+    )
+    settings = [f"data.train={tmp_path / 'few.jsonl'}", "model.mask_documents=true", "batch_size=16", "steps=8"]
+    summary = train(tmp_path / "run", *settings, "shadow=step")
+    assert (cause(summary), summary.shadow.findings[0].step) == ("op attention forward", 8)
+
+
+@pytest.mark.slow
+def test_a_pass_that_one_step_loses_is_found_on_one_rank(tmp_path, monkeypatch, updates):
+    run_pass = DdpEngine._pass
+
+    def forgetting(engine, micro, is_last):
+        if is_last and len(updates) == 4:
+            engine.model.layers.zero_grad()
+        return run_pass(engine, micro, is_last)
+
+    monkeypatch.setattr(DdpEngine, "_pass", forgetting)
+    first = train(tmp_path, *WATCHED, "steps=10", "micro_batch_size=2").shadow.findings[0]
+    assert (first.check, first.step) == ("invariants", 5)
+    assert "the sum over passes" in first.message
 
 
 @pytest.mark.slow

@@ -45,6 +45,17 @@ def test_an_old_plugins_linear_computes_the_experts_and_its_fault_is_placed(tmp_
     assert cause(train(tmp_path, *WATCHED, "model.expert_ffn=200", "backend=in_experts")) == "op linear backward"
 
 
+def test_routing_that_is_wrong_only_in_the_evaluation_is_a_finding(tmp_path, monkeypatch):
+    top_k = CpuOps.top_k
+    monkeypatch.setattr(CpuOps, "top_k", lambda self, x, k: top_k(self, -x if is_evaluating else x, k))
+    is_evaluating, on_evaluation = [], ShadowObserver.on_evaluation
+    monkeypatch.setattr(
+        ShadowObserver, "on_evaluation", lambda *given: is_evaluating.append(1) or on_evaluation(*given)
+    )
+    summary = train(tmp_path, *WATCHED)
+    assert (summary.status, cause(summary)) == ("finished", "evaluation forward")
+
+
 def test_one_experts_lost_gradient_is_seen_by_the_invariants(tmp_path, monkeypatch):
     grouped, steps = CpuOps.grouped_linear, []
 

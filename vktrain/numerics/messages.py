@@ -123,11 +123,13 @@ def _subject(seen: Observation) -> str:
     if seen.tensor == RECOMPUTATION:
         return f"the second forward pass of {seen.where}, under activation checkpointing,"
     if seen.tensor == RANK_SUM:
-        return f"the sum over ranks of the gradient of {seen.where}"
+        return f"the sum over passes and ranks of the gradient of {seen.where}"
     if seen.check == "invariants":
         return f"the identity between the gradients of {seen.tensor} in {seen.where}"
     if seen.where == "model":
         return f"the {seen.tensor}"
+    if seen.check == "evaluation":
+        return f"the evaluation's routing in {seen.where}"
     name = f"{seen.where}.{seen.tensor}".lstrip(".")
     return {
         "step": f"the {'sum over micro-batches of the ' if seen.op else ''}gradient of {name}",

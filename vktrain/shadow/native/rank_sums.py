@@ -1,4 +1,4 @@
-"""Compares, at every step, a sample of each parameter's reduced gradient with the sum of the ranks' own.
+"""Compares, at every step, a sample of each parameter's reduced gradient with the sum of all ranks' passes.
 
 The invariants are linear and stay within a block, so they still hold if a pass or a rank's share of a block is lost.
 Shapes: N blocks, W the most weights of a block, S sampled elements.
@@ -20,7 +20,8 @@ class RankSumMeter:
 
     def __init__(self, context: ShadowContext) -> None:
         self._engine, self._world, size = context.engine, context.world, load_contract().sampling.spot_elements
-        blocks = context.engine.model.spec.blocks.values() if context.world.size > 1 else ()
+        terms = context.world.size * context.layout.passes
+        blocks = context.engine.model.spec.blocks.values() if terms > 1 else ()
         #: The blocks that it watches.
         self.blocks = [block.name for block in blocks]
         most = max((len(block.weights) for block in blocks), default=0)

@@ -37,14 +37,23 @@ class RoundChooser:
         if not due.is_thorough:
             return self._spot(due, step, np.logical_or.reduce(list(unusual.values())))
         if due.is_spot:
-            micro_batch, sequence = self._place(np.ones_like(unusual["padding"]), -1)
-            tokens = least_spot_tokens(self._spec, due.blocks, config.seq_len)
-            return Round(**vars(due), step=step, micro_batch=micro_batch, sequence=sequence, tokens=tokens)
+            return self._sweep(due, step)
         # Replays alternate between the ends of the step, since the last micro-batch is the one with padding.
         passes, visit = len(step.micro_batches), due.number % len(step.micro_batches)
         usual = passes - 1 - visit // 2 if visit % 2 else visit // 2
         micro_batch = self._place(new[0], 0)[0] if new and self._own(new[0]).size else usual
         return Round(**vars(due), step=step, micro_batch=micro_batch)
+
+    def _sweep(self, due: Due, step: Step) -> Round:
+        """The prefix that reaches beyond this rank's earliest document boundary, or else one of its last sequence."""
+        length, boundaries_BT = self._context.config.seq_len, self._boundaries(step)
+        rows_B, tokens = np.ones(len(boundaries_BT), bool), least_spot_tokens(self._spec, due.blocks, length)
+        if (own := self._own(boundaries_BT.any(1))).size:
+            world = self._context.world
+            first = boundaries_BT[world.rank :: world.size][own].argmax(1).min()
+            rows_B, tokens = boundaries_BT[:, first], min(length, max(tokens, 2 * int(first + 1)))
+        micro_batch, sequence = self._place(rows_B, -1)
+        return Round(**vars(due), step=step, micro_batch=micro_batch, sequence=sequence, tokens=tokens)
 
     def _spot(self, due: Due, step: Step, unusual_B: np.ndarray) -> Round:
         turn, position = divmod(due.number, len(self._schedule.blocks))
@@ -57,11 +66,12 @@ class RoundChooser:
 
     def _unusual_sequences(self, step: Step) -> dict[str, np.ndarray]:
         """Which of the whole batch's sequences take the kernels down paths that the others do not."""
-        model, batch = self._context.config.model, step.batch
-        unusual = {"padding": (batch.weights_BT == 0).any(1)}
-        if model.mask_documents:
-            unusual["boundary"] = (batch.windows_BW[:, :-2] == model.end_of_document).any(1)
-        return unusual
+        return {"padding": (step.batch.weights_BT == 0).any(1), "boundary": self._boundaries(step).any(1)}
+
+    def _boundaries(self, step: Step) -> np.ndarray:
+        """Where in the whole batch a masked document ends, with more of its sequence to come."""
+        model, ids_BT = self._context.config.model, step.batch.windows_BW[:, :-2]
+        return ids_BT == model.end_of_document if model.mask_documents else np.zeros((len(ids_BT), 0), bool)
 
     def _own(self, rows_B: np.ndarray) -> np.ndarray:
         return np.flatnonzero(rows_B[self._context.world.rank :: self._context.world.size])
