@@ -10,7 +10,7 @@ import pytest
 from tests.compare.folders import command
 from tests.harness import column, vktrain
 from vktrain.record.checkpoint import open_checkpoint
-from vktrain.record.checksums import arrays_sha256
+from vktrain.record.checksums import arrays_sha256, write_checksums
 
 ARCHIVES = sorted((Path(__file__).parent / "stored").glob("*.zip"))
 CHECKPOINT = "healthy/checkpoints/step-00000001/checkpoint.json"
@@ -22,6 +22,21 @@ def unpacked(request, tmp_path, monkeypatch):
     with zipfile.ZipFile(request.param) as archive:
         archive.extractall(tmp_path)
     monkeypatch.chdir(tmp_path)
+
+
+def in_each_archive(names_in):
+    """Parametrizes a test's `name` by what each archive holds."""
+    pairs = [(archive, name) for archive in ARCHIVES for name in names_in(zipfile.Path(archive))]
+    ids = [f"{archive.stem}-{name}" for archive, name in pairs]
+    return pytest.mark.parametrize(("unpacked", "name"), pairs, indirect=["unpacked"], ids=ids)
+
+
+def variants(root):
+    return json.loads((root / "losses.json").read_text()) if (root / "losses.json").exists() else {}
+
+
+def capsules(root):
+    return [name.removesuffix("/capsule.json") for name in root.root.namelist() if name.endswith("/capsule.json")]
 
 
 def stored(name):
@@ -105,6 +120,17 @@ def test_a_run_on_a_shard_resumes_with_its_finding(lost):
     assert (code, summary["steps"], after["step"], after["op"]) == (1, 3, 1, before["op"])
 
 
+@pytest.mark.slow
+@in_each_archive(variants)
+def test_each_kind_of_run_gives_its_page_and_goes_on_as_it_would_have(name):
+    before = stored(f"{name}/summary.json")["shadow"]["verdict"]
+    assert run(f"report {name}")[0] == 0
+    _, summary = run(f"train {name}")
+    assert (summary["status"], summary["shadow"]["verdict"]) == ("finished", before)
+    assert column(Path(name), "loss") == pytest.approx(stored("losses.json")[name], abs=2e-3)
+    assert not stored(f"{name}/run.json")["edited"]
+
+
 @pytest.mark.parametrize("folder", ["healthy", "sharded", "bundle/reference"])
 def test_weights_give_the_loss_that_was_recorded(folder):
     code, result = run(f"eval {folder}")
@@ -118,10 +144,10 @@ def test_a_shard_holds_the_tokens_of_its_text():
     assert run("data audit shard text.txt")[1]["seen_fraction"] == 1
 
 
-@pytest.mark.parametrize("capsule", [CAPSULE, "faulty/capsules/1-head"])
-def test_a_capsule_fails_as_recorded_and_passes_on_a_healthy_backend(capsule):
-    assert run(f"replay {capsule}")[1]["verdict"] == "fail"
-    assert run(f"replay {capsule} backend=cpu")[1]["verdict"] == "pass"
+@in_each_archive(capsules)
+def test_a_capsule_fails_as_recorded_and_passes_on_a_healthy_backend(name):
+    assert run(f"replay {name}")[1]["verdict"] == "fail"
+    assert run(f"replay {name} backend=cpu")[1]["verdict"] == "pass"
 
 
 def test_a_bundle_gives_the_comparison_that_was_published():
@@ -151,10 +177,13 @@ READERS = [
     ("bundle/checksums.json", "compare bundle/candidate bundle/reference"),
     ("bundle/comparison.json", "report bundle"),
     ("verify/verify.json", "report verify"),
+    ("continued/init.json", "export continued exported"),
 ]
+in_the_newest_archive = pytest.mark.parametrize("unpacked", ARCHIVES[-1:], indirect=True, ids=["newest"])
 
 
 @pytest.mark.slow
+@in_the_newest_archive
 @pytest.mark.parametrize(("name", "line"), READERS)
 def test_a_newer_format_is_refused_and_nothing_changes(name, line):
     def files():
@@ -163,6 +192,9 @@ def test_a_newer_format_is_refused_and_nothing_changes(name, line):
     content = stored(name)
     assert content["format"] >= 1
     Path(name).write_text(json.dumps(content | {"format": 99}))
+    if name == "continued/init.json":
+        # An export looks for edits first, and a newer release would have written its own checksum.
+        write_checksums(Path("continued"))
     before = files()
     code, result = run(line)
     assert code == 2
@@ -171,6 +203,8 @@ def test_a_newer_format_is_refused_and_nothing_changes(name, line):
     assert files() == before
 
 
+@in_the_newest_archive
 def test_every_kind_of_record_is_tried_with_a_newer_format():
-    not_ours = {"arguments.json", "tokenizer.json", "tokenizer_config.json"}
+    not_ours = {"arguments.json", "losses.json", "tokenizer.json", "tokenizer_config.json"}
+    not_ours |= {path.name for path in Path("parent").iterdir()}
     assert {path.name for path in Path().rglob("*.json")} - not_ours == {Path(name).name for name, _ in READERS}

@@ -42,6 +42,16 @@ ARGUMENTS = {
     "faulty": f"out=faulty {RUN} data.train=shard precision=bf16 shadow=step engine=fsdp fault=norm_backward",
     "sharded": f"out=sharded {ON_TEXT} precision=fp32 shadow=step engine=fsdp",
 }
+#: Runs with something to store that those lack, and the exit code of each.
+VARIANTS = {
+    "experts": (f"{ON_TEXT} model.experts=4 model.expert_ffn=8 optimizer=muon shadow=twin eval.every=1", 0),
+    "misrouted": (f"{ON_TEXT} model.experts=4 model.expert_ffn=8 shadow=step fault=wrong_expert", 1),
+    "quantized": (f"{ON_TEXT} precision=fp8 base_precision=bf16 shadow=step fault=scaled_matmul_shrink", 1),
+    "mixture": (f"{RUN} data.train=[text.txt,more.txt] data.weights=[1,3] shadow=step", 0),
+    "branch": (f"{ON_TEXT} branch_from=healthy@1 steps=4 shadow=step", 0),
+    "continued": (f"{RUN} data.train=text.txt model.init=parent model.sliding_window=8 shadow=step", 0),
+}
+ARGUMENTS |= {name: f"out={name} precision=fp32 {settings}" for name, (settings, _) in VARIANTS.items()}
 
 
 def run(command: str, code: int = 0) -> None:
@@ -63,6 +73,19 @@ def watch_own_loop(out: str) -> None:
         optimizer.step()
 
 
+def write_variants(scratch: Path) -> None:
+    """Stores each after step 2, and in losses.json how it goes on."""
+    Path("more.txt").write_text(TEXT.upper().replace("<|ENDOFTEXT|>", "<|endoftext|>"))
+    run("export healthy parent")
+    losses = {}
+    for name, (_, code) in VARIANTS.items():
+        run(f"train {ARGUMENTS[name]} stop_at=2", code)
+        run(f"train {ARGUMENTS[name]} out={scratch}/{name}", code)
+        rows = Path(scratch, name, "metrics.jsonl").read_text().splitlines()
+        losses[name] = [json.loads(row)["loss"] for row in rows]
+    Path("losses.json").write_text(json.dumps(losses))
+
+
 def write(scratch: Path) -> None:
     Path("text.txt").write_text(TEXT)
     Path("arguments.json").write_text(json.dumps(ARGUMENTS))
@@ -77,6 +100,7 @@ def write(scratch: Path) -> None:
     run(f"compare {scratch}/bf16 {scratch}/fp32 --bundle bundle")
     run(f"verify out=verify {TINY} precision=fp32")
     watch_own_loop("own-loop")
+    write_variants(scratch)
     for path in [*Path().rglob("report.html"), *Path().rglob(".lock")]:
         path.unlink()
 
