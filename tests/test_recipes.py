@@ -1,5 +1,6 @@
 import json
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from typer.testing import CliRunner
 from tests.harness import TEXT
 from vktrain.backend import Ops
 from vktrain.backend.formats import DTYPES
+from vktrain.backend.quantization import RECIPES
 from vktrain.cli import app
 from vktrain.config.recipe import load_config
 from vktrain.config.schema import Config, ModelConfig
@@ -16,6 +18,7 @@ from vktrain.io import hub
 from vktrain.model.decoder import Decoder
 from vktrain.model.families import model_spec
 from vktrain.model.memory import estimate_memory
+from vktrain.model.quantized import QuantizedLinear
 from vktrain.model.spec import ComputeContext
 from vktrain.model.weights import seeded_weights
 
@@ -107,10 +110,14 @@ def test_the_activation_estimate_is_what_autograd_keeps(precision, qk_norm, acti
 
 
 @pytest.mark.slow
-def test_the_estimate_of_a_compiled_layer_is_a_little_above_what_the_compiler_keeps():
+@pytest.mark.parametrize("is_quantized", [False, True])
+def test_the_estimate_of_a_compiled_layer_is_a_little_above_what_the_compiler_keeps(is_quantized):
     shape = ModelConfig(layers=1, width=128, heads=2, kv_heads=1, ffn=384, qk_norm=True)
     spec, ctx, kept = model_spec(shape), ComputeContext(Ops(), shape, torch.bfloat16), {}
     (layer,) = spec.layers
+    ctx = replace(
+        ctx, linears={key: QuantizedLinear(key, RECIPES["fp8"], Ops) for key in layer.linears if is_quantized}
+    )
     weights = {
         key: torch.ones(weight.shape, dtype=torch.bfloat16 if len(weight.shape) > 1 else None, requires_grad=True)
         for key, weight in layer.weights.items()

@@ -165,8 +165,8 @@ def format_error_bytes(config: Config, block: BlockSpec, rows: int) -> int:
 
 
 def _saved_bytes(config: Config, layer: BlockSpec, itemsize: int) -> int:
-    """What a layer keeps of each token. One with quantized linears counts as eager."""
-    spec, is_compiled = model_spec(config.model), config.compile is True and not config.recipe
+    """What a layer keeps of each token."""
+    spec, is_compiled = model_spec(config.model), config.compile is True
     return spec.saved_bytes(layer, itemsize) - is_compiled * spec.bytes_spared_by_compiling(layer, itemsize)
 
 

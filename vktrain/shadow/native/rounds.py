@@ -48,7 +48,7 @@ class RoundChooser:
         """The prefix that reaches beyond this rank's earliest document boundary, or else one of its last sequence."""
         length, boundaries_BT = self._context.config.seq_len, self._boundaries(step)
         rows_B, tokens = np.ones(len(boundaries_BT), bool), least_spot_tokens(self._spec, due.blocks, length)
-        if (own := self._own(boundaries_BT.any(1))).size:
+        if (own := self._own(np.any(boundaries_BT, axis=1))).size:
             world = self._context.world
             first = boundaries_BT[world.rank :: world.size][own].argmax(1).min()
             rows_B, tokens = boundaries_BT[:, first], min(length, max(tokens, 2 * int(first + 1)))
