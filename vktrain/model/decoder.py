@@ -1,5 +1,6 @@
 """A model spec as `nn.Module`s, which own the parameters and give engines and hooks their boundaries."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -42,10 +43,12 @@ class Block(nn.Module):
         return self.training_function is not self.spec.function
 
     def forward(self, *inputs: Tensor | None) -> Tensor:
-        weights = dict(self.named_parameters())
+        weights = dict[str, Tensor](self.named_parameters())
         if not torch.is_grad_enabled():
             # Evaluation is too brief to repay a second compilation.
             return self.spec.function(self.ctx, weights, *inputs)
+        if (self.activation_checkpointing or self.recast_in_backward) and _saving_drops_hooks():
+            weights = {name: weight.view_as(weight) for name, weight in weights.items()}
         ctx = replace(self.ctx, linears=self.linears) if self.linears else self.ctx
         arguments: tuple[Any, ...] = (ctx, weights, *inputs)
         if self.activation_checkpointing:
@@ -118,6 +121,21 @@ def token_inputs(config: ModelConfig, ids_BT: Tensor, targets_BT: Tensor | None 
         ends_BT = ids_BT.eq(config.end_of_document).long()
         inputs["segments"] = ends_BT.cumsum(1) - ends_BT
     return inputs
+
+
+@functools.cache
+def _saving_drops_hooks() -> bool:
+    """Whether a weight loses its hooks, and so the shadow its gradient, once Python has unpacked it, as in torch 2.7.
+
+    A view of the weight is saved in its place then.
+    """
+    weight, gradients = torch.ones(1, requires_grad=True), list[Tensor]()
+    weight.register_hook(gradients.append)
+    with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach):
+        square = weight * weight
+    square.grad_fn._saved_self  # type: ignore[union-attr]  # noqa: B018
+    square.backward()
+    return not gradients
 
 
 def _cast_matrices(ctx: ComputeContext, weights: Weights) -> dict[str, Tensor]:
