@@ -3,9 +3,11 @@
 import ast
 
 import pytest
+import torch
 
 from tests.harness import ROOT
 from tests.shadow.external.loops import fit, mlp, regression_loss, same_bits
+from vktrain.shadow.external import internals
 
 
 def is_private(name):
@@ -46,3 +48,14 @@ def test_a_private_name_that_torch_has_moved_prevents_a_pass_and_spares_the_trai
     assert shadow.verdict == "inconclusive"
     assert name.rpartition(".")[2] in shadow.reason
     assert same_bits(watched, alone)
+
+
+def test_a_replay_that_raises_leaves_no_mask_in_a_sharded_embedding():
+    from torch.distributed.tensor._ops import _embedding_ops
+
+    buffer = _embedding_ops._MaskPartial().mask_buffer
+    with pytest.raises(ZeroDivisionError), internals.masks_restored():
+        buffer.materialize_mask(torch.tensor([True]))
+        raise ZeroDivisionError
+    buffer.materialize_mask(torch.tensor([False]))
+    assert buffer.refcount == 1

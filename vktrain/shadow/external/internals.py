@@ -4,6 +4,7 @@ Nothing here fails on import. What a release of torch has moved raises when it i
 """
 
 import importlib
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
@@ -334,3 +335,24 @@ def group_name(group: Any) -> str:
 def ranks_of(group: str) -> list[int]:
     resolve = _private("torch.distributed.distributed_c10d", "_resolve_process_group")
     return torch.distributed.get_process_group_ranks(resolve(group))
+
+
+@contextmanager
+def masks_restored() -> Iterator[None]:
+    """Undoes what the body leaves in the masks of DTensor's sharded embeddings, which the live model shares.
+
+    A replay that raises between such an embedding and its sum would otherwise make the next real pass raise too.
+    """
+    modules = (sys.modules.get(f"torch.distributed.tensor._ops.{name}") for name in ("_mask_buffer", "_embedding_ops"))
+    kind: Any = next((module.MaskBuffer for module in modules if module and hasattr(module, "MaskBuffer")), None)
+    with ExitStack() as undo:
+        if kind:
+            materialize = kind.materialize_mask
+
+            def noting(buffer: Any, mask: Tensor) -> None:
+                undo.callback(vars(buffer).update, dict(vars(buffer)))
+                materialize(buffer, mask)
+
+            undo.callback(setattr, kind, "materialize_mask", materialize)
+            kind.materialize_mask = noting
+        yield

@@ -71,7 +71,10 @@ class ModuleReplay:
                 self._adapt(copy, tensors)
             if self._follows_autocasts:
                 self._follow_autocasts(copy, device)
-            with torch.autocast(device.type, site.autocast, enabled=site.autocast is not None):
+            with (
+                torch.autocast(device.type, site.autocast, enabled=site.autocast is not None),
+                internals.masks_restored(),
+            ):
                 outputs = outputs_of(copy(*positional.values(), **keywords)) | attribute_outputs(copy)
             site.draws.end_forward()
             if missing := call.output_gradients.keys() - outputs.keys():
