@@ -70,6 +70,20 @@ class DataOrder:
 
 
 @dataclass(frozen=True)
+class Finding:
+    step: int
+    check: str
+    op: str | None
+    direction: Direction | None
+    where: str
+    rank: int
+    message: str
+    capsule: str | None = None
+    #: The last step at which the same check found that place right.
+    last_right_step: int | None = None
+
+
+@dataclass(frozen=True)
 class Parent:
     """The checkpoint that a branch took over, and what was known of the steps in it."""
 
@@ -87,7 +101,7 @@ class Parent:
     #: A fault that was injected into the parent or an ancestor.
     fault: str | None = None
     #: The faults in those steps, and the reasons to doubt them.
-    findings: tuple["Finding", ...] = ()
+    findings: tuple[Finding, ...] = ()
     caveats: tuple[str, ...] = ()
 
 
@@ -159,20 +173,6 @@ class TwinEvaluation:
     step: int
     losses: tuple[float | None, ...]
     twin_losses: tuple[float | None, ...]
-
-
-@dataclass(frozen=True)
-class Finding:
-    step: int
-    check: str
-    op: str | None
-    direction: Direction | None
-    where: str
-    rank: int
-    message: str
-    capsule: str | None = None
-    #: The last step at which the same check found that place right.
-    last_right_step: int | None = None
 
 
 @dataclass(frozen=True)
