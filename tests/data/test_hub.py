@@ -113,6 +113,8 @@ class Server(ThreadingHTTPServer):
         snapshots._listings.clear()
         self.failing = set()
         self.requests, self.is_limited, constants.HF_HUB_OFFLINE = [], state == "limited", state == "offline"
+        # Clients before 1.0 are offline if they were when their session began.
+        getattr(_http, "reset_sessions", lambda: None)()
 
     def move_branch(self, files):
         self.commits[NEW], self.head = self.commits[OLD] | files, NEW
@@ -120,8 +122,9 @@ class Server(ThreadingHTTPServer):
     def fill_as_the_first_release(self, patterns, kind="dataset"):
         """That called the client, of which older versions keep no list of files."""
         huggingface_hub.snapshot_download("owner/name", repo_type=kind, allow_patterns=patterns)
-        shutil.rmtree(self.cache / f"{kind}s--owner--name/trees")
-        huggingface_hub._tree_cache._IN_MEMORY_TREE_CACHE.clear()
+        if hasattr(huggingface_hub, "_tree_cache"):
+            shutil.rmtree(self.cache / f"{kind}s--owner--name/trees")
+            huggingface_hub._tree_cache._IN_MEMORY_TREE_CACHE.clear()
 
 
 @pytest.fixture
@@ -137,6 +140,9 @@ def server(tmp_path, monkeypatch):
         }
         for name, value in settings.items():
             monkeypatch.setattr(constants, name, value)
+        # Clients before 1.0 keep a copy.
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE
+        monkeypatch.setattr("huggingface_hub.file_download.HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         monkeypatch.setattr(snapshots, "_listings", {})
         # The client waits between its tries.
@@ -396,7 +402,7 @@ def splits(server, tmp_path, monkeypatch):
         "STREAMING_OPEN_RETRY_INTERVAL": 0,
     }
     for name, value in settings.items():
-        monkeypatch.setattr(config, name, value)
+        monkeypatch.setattr(config, name, value, raising="_OPEN_" not in name)
     huggingface_hub.HfFileSystem.clear_instance_cache()
     return server
 

@@ -24,7 +24,7 @@ def vktrain(*arguments):
 @pytest.fixture(scope="module")
 def experiment(tmp_path_factory):
     out = tmp_path_factory.mktemp("twin")
-    settings = [*SMALL, "steps=2", "optimizer.lr=0.01", f"out={out}", "--margin", "0.02"]
+    settings = [*SMALL, "steps=4", "optimizer.lr=0.01", f"out={out}", "--margin", "0.02"]
     done = vktrain("twin", *settings, "--reference", "micro_batch_size=4 shadow=off")
     assert (out / "report.html").exists(), done.output
     return out

@@ -169,7 +169,7 @@ def test_a_vendor_edits_the_script_and_runs_it_and_vktrain_runs_none_of_it(tmp_p
     [
         ([], None, 0, "PASS"),
         (["--recorded", "--json"], None, 1, '"verdict": "fail"'),
-        (["--device", "cuda:99"], None, 2, "CUDA"),
+        (["--device", "cuda:99"], None, 2, "NVIDIA" if torch.version.cuda else "CUDA"),
         ([], "capsule.json", 2, "is damaged"),
         ([], "tensors.safetensors", 2, "is damaged"),
     ],

@@ -12,6 +12,9 @@ import time
 from multiprocessing.connection import wait
 from pathlib import Path
 
+import torch.distributed as dist
+from torch.distributed.fsdp import FSDPModule
+
 _SERVER = multiprocessing.get_context("forkserver")
 _SERVER.set_forkserver_preload(
     ["torch._dynamo", "torch._inductor.config", "torch.distributed.fsdp", "matplotlib.figure", "scipy.stats"]
@@ -60,9 +63,25 @@ def _run(command, env, cwd, path, logs):
     os.chdir(cwd)
     first = cwd if command[0] == "-m" else str(Path(command[0]).parent)
     sys.path[:] = [first, *filter(None, env.get("PYTHONPATH", "").split(os.pathsep)), *path]
+    _average_over_gloo()
     multiprocessing.set_start_method(None, force=True)
     sys.argv = command[command[0] == "-m" :]
     try:
         (runpy.run_module if command[0] == "-m" else runpy.run_path)(sys.argv[0], run_name="__main__")
     finally:
         atexit._run_exitfuncs()
+
+
+def _average_over_gloo():
+    """Mends the average of torch 2.7's gloo, so that the tests reach what FSDP does there with NCCL and HCCL."""
+    if hasattr(FSDPModule, "set_force_sum_reduction_for_comms"):
+        return
+    reduce_scatter = dist.reduce_scatter_tensor
+
+    def averaging(output, input, op=dist.ReduceOp.SUM, group=None, **options):
+        work = reduce_scatter(output, input, group=group, **options)
+        if op == dist.ReduceOp.AVG:
+            output /= dist.get_world_size(group)
+        return work
+
+    dist.reduce_scatter_tensor = averaging

@@ -50,7 +50,7 @@ class ShortSum(TorchDispatchMode):
     """A collective library whose sums are 1% too small, alike on every rank."""
 
     def __torch_dispatch__(self, func, kinds, args=(), kwargs=None):
-        if kinds:
+        if set(kinds) - {torch.Tensor}:
             return NotImplemented
         if func is torch.ops._c10d_functional.all_reduce.default:
             args = (args[0] * 0.99, *args[1:])
