@@ -31,6 +31,8 @@ from vktrain.train.build import make_plan
 
 MOST_STEPS, MOST_MEDIAN_DELAY, MOST_DELAY, PEARSON = 3, 10, 100, 0.99
 LAYERS = 4
+#: The faults of a dense model in 16 or 32 bits under AdamW. The others have benchmarks of their own.
+GENERAL = [name for name, fault in FAULTS.items() if not {"recipe", "experts", "muon"} & set(fault.needs)]
 GRADIENTS = {
     "embedding.weight": 1,
     "linear.x": 4 * LAYERS + 1,
@@ -86,12 +88,12 @@ class Result:
 
 def fault_cases(seed: int) -> Iterator[Case]:
     """A run of the quickstart for each fault, cut short once it has had time to be found."""
-    for name, truth in TRUTH.items():
+    for name in GENERAL:
         ranks = 2 if "ranks" in FAULTS[name].needs else 1
-        yield Case(name, f"seed={seed} fault={name} stop_at={MOST_STEPS}", ranks, truth=truth)
+        yield Case(name, f"seed={seed} fault={name} stop_at={MOST_STEPS} precision=bf16", ranks, truth=TRUTH[name])
     for name, (needs, start, truth) in PLUGIN_TRUTH.items():
         start = start or first_boundary(seed, needs)
-        settings = f"seed={seed} backend={name} {needs} stop_at={start + MOST_STEPS - 1}"
+        settings = f"seed={seed} precision=bf16 backend={name} {needs} stop_at={start + MOST_STEPS - 1}"
         yield Case(name, settings, 2 if name == "bucket_race" else 1, start, truth)
 
 
@@ -116,7 +118,7 @@ def report_faults(results: list[Result]) -> bool:
 
 def late_cases(seed: int) -> Iterator[Case]:
     rng = random.Random(seed)
-    names = [name for name, fault in FAULTS.items() if fault.ops and "recipe" not in fault.needs]
+    names = [name for name in GENERAL if FAULTS[name].ops]
     for trial, name in itertools.product(range(3), names):
         start, layer = rng.randint(3, 40), "" if FAULTS[name].within == "head" else f":layer={rng.randrange(LAYERS)}"
         settings = f"seed={seed + trial} fault={name}{layer}:step={start} shadow.on_fail=stop"
@@ -218,7 +220,7 @@ def report_chips(results: list[Result]) -> bool:
 
 
 def pearson_cases(seed: int) -> Iterator[Case]:
-    for name in TRUTH:
+    for name in GENERAL:
         settings = f"model.layers=2 batch_size=8 steps=100 shadow=twin seed={seed} {' '.join(in_bf16(name))}"
         yield Case(name, settings, 2 if "ranks" in FAULTS[name].needs or name == "bit_flip" else 1)
 
