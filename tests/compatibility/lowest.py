@@ -25,6 +25,8 @@ SKIPPED = {
     "the_rehearsal_of_gpu_check": "the CPU has no _scaled_mm for the mock",
     "one_ranks_fault_stops_all": "torchrun lists only the first rank that fails",
     "what_hf_download_has_fetched": "the client keeps no list of files",
+    "a_capsule_holds_strides": "PyPI's torch leaves its build out of the version in its metadata",
+    "the_run_directory_has_what_scripts_read": "PyPI's torch leaves its build out of the version in its metadata",
     "whichever_way_tf32_was_turned_on": "torch has only one way",
     "the_attention_kernel_that_runs_is_recorded": "the CPU's flash kernel, which the mock uses, has no grouped queries",
     "one_that_cannot_run_hides_no_other": "it runs engine=fsdp over gloo",

@@ -19,7 +19,8 @@ from vktrain.errors import VktrainError
 pytestmark = pytest.mark.slow
 
 ENGINES = ["ddp", "fsdp", "zero1", "zero2", "zero3", "accelerate"]
-ENGINES += [f"{engine} optimizer=muon" for engine in ("fsdp", "fsdp engine.shard_ranks=1", "zero3")]
+ENGINES += [f"{engine} optimizer=muon" for engine in ("ddp", "fsdp engine.shard_ranks=1", "zero1", "zero3")]
+ENGINES += ["fsdp optimizer=muon"]
 SHARDED = ["fsdp model.tied=false model.experts=8 model.dense_layers=[0]", "zero3", "zero2 optimizer=muon"]
 SHARDED += ["zero2 precision=int8 base_precision=bf16"]
 # Seven windows divide evenly among no ranks, and the clip is low enough to bite at every step.

@@ -1,6 +1,5 @@
 import json
 import shutil
-from importlib import metadata
 
 import pytest
 import torch
@@ -38,7 +37,7 @@ def test_a_capsule_holds_strides_both_results_versions_and_a_warning(strided):
     # The gradient reaches attention as batch, time, head, with heads and time swapped by a view.
     assert manifest["tensors"]["output_gradient/out"]["strides"] == [32 * 64, 16, 64, 1]
     assert {"observed/gradient/q", "expected/gradient/q", "input/k"} < set(tensors)
-    assert manifest["origin"]["provenance"]["torch"] == metadata.version("torch")
+    assert manifest["origin"]["provenance"]["torch"] == torch.__version__
     assert manifest["origin"]["provenance"]["env.OMP_NUM_THREADS"] == "1"
     assert "weights and activations" in manifest["notice"]
 

@@ -1,6 +1,5 @@
 import json
 import math
-from importlib import metadata
 
 import pytest
 import torch
@@ -119,7 +118,7 @@ def test_the_run_directory_has_what_scripts_read(tmp_path):
         json.loads((tmp_path / f"{name}.json").read_text()) for name in ("run", "summary", "eval")
     )
     assert (run["format"], run["config"]["model"]["width"], run["config"]["compile"]) == (2, 64, False)
-    assert run["starts"][0]["provenance"]["torch"] == metadata.version("torch")
+    assert run["starts"][0]["provenance"]["torch"] == torch.__version__
     assert set(rows(tmp_path)[0]) == {"step", "loss", "grad_norm", "lr", "batch_hash", "tokens_per_s", "twin_loss"}
     assert {"status", "steps", "world_size", "engine", "backend", "parameters", "loss", "tokens_per_s"} < set(summary)
     assert {"verdict", "checks", "overhead", "pearson", "findings"} < set(summary["shadow"])
