@@ -1,6 +1,8 @@
 """Failures that the user can act on, which are printed without a traceback, and phrases for messages."""
 
 import difflib
+import os
+import traceback
 from collections.abc import Iterable, Sequence
 
 
@@ -23,6 +25,12 @@ def describe(error: BaseException) -> str:
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}."
     return f"{type(error).__name__}: {error}"
+
+
+def trace_if_asked(error: BaseException) -> None:
+    """Prints where an error was raised, if `VKTRAIN_TRACEBACK` is set."""
+    if os.environ.get("VKTRAIN_TRACEBACK"):
+        traceback.print_exception(error)
 
 
 def counted(count: int, noun: str) -> str:

@@ -194,3 +194,15 @@ def test_the_twin_inherits_no_fault(tmp_path):
 def test_an_unknown_shadow_device_is_refused(tmp_path):
     with pytest.raises(VktrainError, match=r"shadow\.device must be"):
         train(tmp_path, "shadow=step", "shadow.device=cuda")
+
+
+@pytest.mark.parametrize("is_asked", [False, True])
+def test_a_finding_outranks_a_crash_whose_traceback_can_still_be_seen(tmp_path, monkeypatch, capsys, is_asked):
+    def lose_the_device(*_):
+        raise RuntimeError("the device is gone")
+
+    monkeypatch.setattr("vktrain.shadow.native.observer.ShadowObserver.on_end", lose_the_device)
+    monkeypatch.setenv("VKTRAIN_TRACEBACK", "1" * is_asked)
+    summary = train(tmp_path, "shadow=step", "steps=1", "fault=backward_shrink")
+    assert (summary.shadow.verdict, "the device is gone" in summary.error) == ("fail", True)
+    assert ("in lose_the_device" in capsys.readouterr().err) == is_asked

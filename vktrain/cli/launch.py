@@ -7,7 +7,6 @@ import signal
 import sys
 import threading
 import time
-import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass, replace
@@ -15,7 +14,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NoReturn, TextIO
 
 import typer
 
-from vktrain.errors import SharedError, describe
+from vktrain.errors import SharedError, describe, trace_if_asked
 from vktrain.record.files import to_json
 from vktrain.record.schema import Summary
 
@@ -136,8 +135,7 @@ def table(rows: Sequence[Sequence[str]]) -> str:
 
 
 def _explain(error: Exception, word: Callable[[Exception], str] = describe) -> str:
-    if os.environ.get("VKTRAIN_TRACEBACK"):
-        traceback.print_exception(error)
+    trace_if_asked(error)
     return word(error)
 
 

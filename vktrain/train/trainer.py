@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from vktrain.config.schema import Config
 from vktrain.distributed.world import FirstFailureError, World
-from vktrain.errors import SharedError, VktrainError, counted, describe
+from vktrain.errors import SharedError, VktrainError, counted, describe, trace_if_asked
 from vktrain.model.weights import weights_sha256
 from vktrain.record.checkpoint import checkpoint_path, open_checkpoint
 from vktrain.record.checksums import arrays_sha256
@@ -101,6 +101,7 @@ class Trainer:
             summary = self._abort("failed", cause)
             # A finding outranks the crash that followed it, if there are no other ranks to leave waiting.
             if summary.shadow.verdict == "fail" and self.world.size == 1:
+                trace_if_asked(error)
                 return summary
             raise (SharedError if is_shared else FirstFailureError)(summary.error) from error
 
