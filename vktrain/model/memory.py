@@ -48,8 +48,7 @@ def estimate_memory(
 ) -> MemoryEstimate:
     """The memory for `passes` micro-batches of `rows` sequences on each rank. `config.precision` must be resolved."""
     model, engine, tokens = config.model, config.engine.name, rows * config.seq_len
-    size = _FP32 if config.float_precision == "fp32" else 2
-    spec = model_spec(model)
+    spec, size = model_spec(model), _itemsize(config)
     whole = _FP32 * spec.parameter_count
     share = -(-whole // ranks)
     state = optimizer_state_bytes(config)
@@ -69,13 +68,13 @@ def estimate_memory(
     # Sharded weights are gathered for the backward pass. Otherwise a layer keeps its 16-bit copies.
     cast = 0 if size == _FP32 else size
     copies = 0 if engine in _GATHERING else cast
-    layers = [tokens * _saved_bytes(config, layer, size) + copies * layer.size for layer in spec.layers]
+    layers = [tokens * _saved_bytes(config, layer) + copies * layer.size for layer in spec.layers]
     logits = tokens * model.vocab_size
     in_chunks = logits > logits_per_chunk and not config.exact
     logit = _FP32 if config.exact else size
     head = tokens * spec.saved_bytes(spec.head, size) + (0 if in_chunks else logit * logits) + cast * spec.head.size
     recomputed = config.recomputed_layers
-    kept = recomputed * tokens * _FP32 * model.width + sum(layers[recomputed:])
+    kept = sum(_activation_bytes(config, rows)) + copies * sum(layer.size for layer in spec.layers[recomputed:])
 
     # A chunk's logits, their gradient, and as much again for what is upcast; and the weight's gradient.
     through_head = 3 * size * logits_per_chunk + _FP32 * spec.head.size if in_chunks else 2 * logit * logits
@@ -93,12 +92,7 @@ def layers_kept_between_passes(config: Config, rows: int) -> int:
 
     Their weights take the place of the activations that the backward pass has freed, so the estimate stays as it is.
     """
-    spec, tokens = model_spec(config.model), rows * config.seq_len
-    size, recomputed = _FP32 if config.float_precision == "fp32" else 2, config.recomputed_layers
-    saved = [
-        tokens * (_FP32 * config.model.width if index < recomputed else _saved_bytes(config, layer, size))
-        for index, layer in enumerate(spec.layers)
-    ]
+    spec, size, saved = model_spec(config.model), _itemsize(config), _activation_bytes(config, rows)
 
     def raises_peak(count: int) -> bool:
         gathered = [size * layer.size * (index < count) for index, layer in enumerate(spec.layers)]
@@ -161,13 +155,25 @@ def recorded_bytes(config: Config, block: BlockSpec, rows: int) -> int:
 def format_error_bytes(config: Config, block: BlockSpec, rows: int) -> int:
     """What the shadow keeps of the errors of a block's quantized linears: one for each element of y and of dx."""
     widths = sum(sum(block.weights[key].shape) for key in block.linears) if config.recipe else 0
-    return (_FP32 if config.float_precision == "fp32" else 2) * rows * config.seq_len * widths
+    return _itemsize(config) * rows * config.seq_len * widths
 
 
-def _saved_bytes(config: Config, layer: BlockSpec, itemsize: int) -> int:
+def _itemsize(config: Config) -> int:
+    """The bytes of an element in the run's floating-point precision."""
+    return _FP32 if config.float_precision == "fp32" else 2
+
+
+def _activation_bytes(config: Config, rows: int) -> list[int]:
+    """What each layer keeps of a micro-batch. One that is recomputed keeps only its input."""
+    recomputed, tokens = config.recomputed_layers, rows * config.seq_len
+    kept = [_saved_bytes(config, layer) for layer in model_spec(config.model).layers[recomputed:]]
+    return [tokens * size for size in [_FP32 * config.model.width] * recomputed + kept]
+
+
+def _saved_bytes(config: Config, layer: BlockSpec) -> int:
     """What a layer keeps of each token."""
-    spec, is_compiled = model_spec(config.model), config.compile is True
-    return spec.saved_bytes(layer, itemsize) - is_compiled * spec.bytes_spared_by_compiling(layer, itemsize)
+    spec, size, is_compiled = model_spec(config.model), _itemsize(config), config.compile is True
+    return spec.saved_bytes(layer, size) - is_compiled * spec.bytes_spared_by_compiling(layer, size)
 
 
 def _muon_bytes(config: Config, ranks: int) -> int:
@@ -188,8 +194,7 @@ def _in_transit(config: Config, spec: ModelSpec, ranks: int, passes: int) -> int
         return (2 if ranks > 1 else 1) * whole + 5 * whole // ranks
     if engine in _GATHERING:
         # A gathered block, the next one, its gradient, and the copy of that which is being reduced.
-        size = _FP32 if config.float_precision == "fp32" else 2
-        kept = size * sum(layer.size for layer in spec.layers) if config.engine.keep_gathered is True else 0
+        kept = _itemsize(config) * sum(layer.size for layer in spec.layers) if config.engine.keep_gathered is True else 0
         return 4 * largest + kept
     if engine in ("zero1", "zero2"):
         # A bucket that is filling, one that is being reduced, and the flat copy that DeepSpeed's step makes of this

@@ -48,9 +48,8 @@ class RoundChooser:
         """The prefix that reaches beyond this rank's earliest document boundary, or else one of its last sequence."""
         length, boundaries_BT = self._context.config.seq_len, self._boundaries(step)
         rows_B, tokens = np.ones(len(boundaries_BT), bool), least_spot_tokens(self._spec, due.blocks, length)
-        if (own := self._own(np.any(boundaries_BT, axis=1))).size:
-            world = self._context.world
-            first = boundaries_BT[world.rank :: world.size][own].argmax(1).min()
+        if (places := np.flatnonzero(self._share(boundaries_BT).any(0))).size:
+            first = places[0]
             rows_B, tokens = boundaries_BT[:, first], min(length, max(tokens, 2 * int(first + 1)))
         micro_batch, sequence = self._place(rows_B, -1)
         return Round(**vars(due), step=step, micro_batch=micro_batch, sequence=sequence, tokens=tokens)
@@ -73,8 +72,12 @@ class RoundChooser:
         model, ids_BT = self._context.config.model, step.batch.windows_BW[:, :-2]
         return ids_BT == model.end_of_document if model.mask_documents else np.zeros((len(ids_BT), 0), bool)
 
+    def _share(self, rows: np.ndarray) -> np.ndarray:
+        """This rank's rows of the whole batch."""
+        return rows[self._context.world.rank :: self._context.world.size]
+
     def _own(self, rows_B: np.ndarray) -> np.ndarray:
-        return np.flatnonzero(rows_B[self._context.world.rank :: self._context.world.size])
+        return np.flatnonzero(self._share(rows_B))
 
     def _place(self, rows_B: np.ndarray, choice: int) -> tuple[int, int]:
         """The micro-batch, and the sequence in it, of one of these rows that is this rank's."""
