@@ -101,3 +101,13 @@ def test_bf16_attention_with_instructions_for_it_is_within_its_roundings_of_fp64
     results = [(out, *torch.autograd.grad(out, operands, upstream.to(out.dtype))) for out in (got, exact)]
     for ours, expected in zip(*results, strict=True):
         assert (ours.double() - expected).norm() / expected.double().norm() < 2**-7
+
+
+@pytest.mark.parametrize(("length", "is_kept"), [(256, True), (512, False)])
+def test_the_cpu_keeps_the_probabilities_of_a_short_attention_only(length, is_kept):
+    q, k, v = (torch.zeros(4, 16, length, 64, requires_grad=True) for _ in range(3))
+    kept = {}
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.update({t.data_ptr(): t.numel()}), lambda t: t):
+        CpuOps().attention(q, k, v)
+    causal_half = 4 * 16 * length * length / 2
+    assert (sum(kept.values()) >= 3 * q.numel() + causal_half) == is_kept
