@@ -99,6 +99,7 @@ def report_memory(extra: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    parts = {"quickstart": report_quickstart, "spots": report_spots, "memory": report_memory}
-    for part in [word for word in sys.argv[1:] if word in parts] or list(parts):
+    # `spots` comes last: it trains in this process, and a child's peak memory starts at its parent's.
+    parts = {"quickstart": report_quickstart, "memory": report_memory, "spots": report_spots}
+    for part in [name for name in parts if name in sys.argv[1:]] or list(parts):
         parts[part]([word for word in sys.argv[1:] if word not in parts])
