@@ -31,6 +31,7 @@ def test_qwen3_8b_fits_8_b200s_with_the_shadow_and_not_with_the_twin():
     assert planned["config"]["engine"] == {"name": "fsdp", "keep_gathered": True, "reduce_once": True, "shard_ranks": 8}
     assert planned["checkpoint_bytes"] == 12 * QWEN3_8B
     assert 16 * QWEN3_8B / 8 < off["device_bytes"] < step["device_bytes"] < 178 * GIB < twin["device_bytes"]
+    assert step["device_bytes"] - off["device_bytes"] < 40 * GIB
     assert 12 * QWEN3_8B / 8 < step["host_bytes"] <= 16 * GIB
     assert twin["fits"] is False
     at_the_peak = 6 * QWEN3_8B * 1024 * 4096 / 8 / 2250e12
@@ -49,6 +50,13 @@ def test_a_replays_cost_does_not_grow_with_the_batch():
     small, large = (plan("llama_1b", f"batch_size={size}", "--chip", "h100")["replay"] for size in (8, 8000))
     assert small["reference_flops"] == large["reference_flops"] > 0
     assert small["downloaded_bytes"] == large["downloaded_bytes"]
+
+
+def test_muons_replay_takes_longer_for_many_small_experts_than_for_few_of_the_same_weights():
+    common = ["qwen3_30b_a3b", "optimizer=muon", "shadow=step", "--chip", "b200", "--ranks", "8"]
+    many, few = plan(*common), plan(*common, "model.experts=32", "model.experts_per_token=2", "model.expert_ffn=3072")
+    assert many["replay"]["reference_flops"] < few["replay"]["reference_flops"]
+    assert many["seconds"]["opening_replays"] > few["seconds"]["opening_replays"]
 
 
 @pytest.mark.parametrize("chip", ["h100", "910b"])

@@ -194,7 +194,9 @@ def _in_transit(config: Config, spec: ModelSpec, ranks: int, passes: int) -> int
         return (2 if ranks > 1 else 1) * whole + 5 * whole // ranks
     if engine in _GATHERING:
         # A gathered block, the next one, its gradient, and the copy of that which is being reduced.
-        kept = _itemsize(config) * sum(layer.size for layer in spec.layers) if config.engine.keep_gathered is True else 0
+        kept = (
+            _itemsize(config) * sum(layer.size for layer in spec.layers) if config.engine.keep_gathered is True else 0
+        )
         return 4 * largest + kept
     if engine in ("zero1", "zero2"):
         # A bucket that is filling, one that is being reduced, and the flat copy that DeepSpeed's step makes of this

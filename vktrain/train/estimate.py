@@ -10,7 +10,7 @@ from vktrain.config.schema import Config, EngineConfig
 from vktrain.data.layout import BatchLayout
 from vktrain.errors import VktrainError, counted, in_bytes
 from vktrain.model.families import model_spec
-from vktrain.model.memory import estimate_memory, muon_dtype, muon_flops, optimizer_state_bytes
+from vktrain.model.memory import estimate_memory, muon_dtype, muon_flops, muon_matrices, optimizer_state_bytes
 from vktrain.shadow.native.cost import ReplayCost, replay_cost
 from vktrain.train.memory_plan import Devices, layout_of, plan_memory, training_bytes, with_engine
 
@@ -19,6 +19,8 @@ _FP32 = 4
 _UTILIZATION, _FP32_UTILIZATION = 0.45, 0.8
 # Assumed of the host: its libraries' memory, the rate of copies to it, and its time for a block and a sampled element.
 _LIBRARY_BYTES, _COPY_RATE, _BLOCK_SECONDS, _ELEMENT_SECONDS = 3 << 30, 8e9, 0.15, 1e-7
+# Assumed of the host: its time to gather one of Muon's matrices, launch its replay and compute the tiles.
+_MATRIX_SECONDS = 0.015
 
 
 @dataclass(frozen=True)
@@ -157,5 +159,6 @@ def _timing(config: Config, layout: BatchLayout, cost: ReplayCost, chip: ChipSpe
     step += muon_flops(config, layout.ranks) / (fp32_rate if muon_dtype(config).itemsize == _FP32 else rate)
     device = cost.reference_flops / chip.fp32_flops + cost.rerun_flops / rate + cost.elementwise_bytes / chip.bandwidth
     host = cost.downloaded_bytes / _COPY_RATE + 2 * _BLOCK_SECONDS * len(spec.blocks)
+    host += 2 * _MATRIX_SECONDS * muon_matrices(config).total() / layout.ranks
     opening = device + host + _ELEMENT_SECONDS * cost.sampled_elements
     return Timing(step, (flops * 4 / 3 + muon_flops(config, 1)) / fp32_rate, opening, opening + cost.steps * step)
