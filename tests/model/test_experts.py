@@ -4,6 +4,7 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
+from torch._dynamo.testing import CompileCounterWithBackend
 from transformers.models.qwen3_moe.modeling_qwen3_moe import load_balancing_loss_func
 
 from tests.compare.folders import command
@@ -116,10 +117,12 @@ def test_experts_with_no_token_are_counted_and_give_no_nan(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_compiled_layer_is_one_graph(tmp_path, monkeypatch):
-    monkeypatch.setattr(Backend, "compile", lambda self, f: torch.compile(f, backend="aot_eager", fullgraph=True))
+def test_a_compiled_layer_is_one_graph_also_for_the_shadow(tmp_path, monkeypatch):
+    torch._dynamo.reset()
+    counter = CompileCounterWithBackend("aot_eager")
+    monkeypatch.setattr(Backend, "compile", lambda self, f: torch.compile(f, backend=counter, fullgraph=True))
     summary = train(tmp_path, "model.experts=4", "steps=2", "batch_size=2", "compile=true", "shadow=step")
-    assert (summary.compiled, summary.shadow.verdict) == (True, "pass")
+    assert (summary.compiled, summary.shadow.verdict, counter.frame_count) == (True, "pass", 1)
 
 
 def test_qwen3_30b_a3b_has_its_published_sizes():

@@ -1,6 +1,7 @@
 """The shadow and `verify` on a mixture of experts. benchmarks/experts.py does the same at length."""
 
 import re
+from dataclasses import replace
 from unittest.mock import Mock
 
 import pytest
@@ -25,7 +26,7 @@ from vktrain.shadow.native.model import StepCheck
 from vktrain.shadow.native.observer import ShadowObserver
 from vktrain.verify import verification
 from vktrain.verify.replay import ReplayConfig, replay_capsule
-from vktrain_cpu import CpuOps
+from vktrain_cpu import CpuBackend, CpuOps
 
 pytestmark = pytest.mark.slow
 
@@ -54,6 +55,68 @@ def test_routing_that_is_wrong_only_in_the_evaluation_is_a_finding(tmp_path, mon
     )
     summary = train(tmp_path, *WATCHED)
     assert (summary.status, cause(summary)) == ("finished", "evaluation forward")
+
+
+def verify_accuracy(monkeypatch, *settings):
+    for name in ("check_op_invariance", "check_model_invariance", "check_op_accuracy"):
+        monkeypatch.setattr(verification, name, lambda *arguments, **keywords: None)
+    return verification.verify_backend(load_config([*SMALL, *settings]), World())
+
+
+def reversing_the_router(monkeypatch, is_wrong):
+    linear = CpuOps.linear
+
+    def reversing(self, x, weight):
+        y = linear(self, x, weight)
+        return y.flip(-1) if len(weight) == 8 and not torch.is_grad_enabled() and is_wrong(x) else y
+
+    monkeypatch.setattr(CpuOps, "linear", reversing)
+
+
+def test_a_router_that_is_wrong_only_with_gradients_off_is_a_finding(tmp_path, monkeypatch):
+    reversing_the_router(monkeypatch, lambda x: True)
+    (finding,) = train(tmp_path, *WATCHED, "model.experts_per_token=1").shadow.findings
+    assert (finding.check, finding.where) == ("evaluation", "layers.0")
+
+
+@pytest.mark.parametrize(
+    ("kernel", "row"), [("router", ("model", "decode")), ("expert", ("grouped_linear", "edge_cases"))]
+)
+def test_verify_fails_a_kernel_that_only_inference_uses(tmp_path, monkeypatch, kernel, row):
+    grouped = CpuOps.grouped_linear
+
+    def skipping_an_expert(self, x, weight, ends):
+        y = grouped(self, x, weight, ends)
+        return y if torch.is_grad_enabled() else y * (torch.arange(len(y)) < ends[-2])[:, None]
+
+    if kernel == "router":
+        reversing_the_router(monkeypatch, lambda x: x.shape[1] == 1)
+    else:
+        monkeypatch.setattr(CpuOps, "grouped_linear", skipping_an_expert)
+    result = verify_accuracy(monkeypatch, *WATCHED[1:], f"out={tmp_path}")
+    assert row in {(row.op, row.cell) for row in result.rows if row.status == "fail" and row.gates}
+
+
+@pytest.mark.parametrize(("factor", "says"), [(0, "100% too small"), (1.25, "25% too large")])
+def test_a_compiled_layers_balancing_gradient_is_judged_though_it_is_within_rounding(
+    tmp_path, monkeypatch, factor, says
+):
+    class Miscompiled(CpuOps):
+        def router_softmax(self, logits, balancing):
+            return super().router_softmax(logits, balancing * factor)
+
+    def compile_wrongly(self, block):
+        return lambda ctx, *arguments: block(replace(ctx, ops=Miscompiled()), *arguments)
+
+    monkeypatch.setattr(CpuBackend, "compile", compile_wrongly)
+    monkeypatch.setattr(CpuBackend, "why_no_compiler", lambda self: None)
+    settings = [*WATCHED[1:], "compile=true", "model.balancing_weight=1e-5"]
+    (finding,) = train(tmp_path / "run", "shadow=step", *settings).shadow.findings
+    assert re.match(f"for the balancing loss alone, .*drouter.* {says}.*Look at the compiler", finding.message)
+    assert replay_capsule(tmp_path / "run" / finding.capsule, ReplayConfig()).verdict == "fail"
+    if not factor:
+        result = verify_accuracy(monkeypatch, *settings, f"out={tmp_path / 'verify'}")
+        assert (result.verdict, says in result.reason) == ("fail", True)
 
 
 def test_one_experts_lost_gradient_is_seen_by_the_invariants(tmp_path, monkeypatch):
@@ -133,8 +196,17 @@ def test_a_chip_whose_sort_is_wrong_does_not_grade_itself(tmp_path, monkeypatch)
     assert cause(train(tmp_path, *WATCHED, "steps=1")).startswith("block")
 
 
-@pytest.mark.parametrize("mishap", ["repeated", "passed over", "missorted"])
-def test_a_token_that_goes_astray_once_is_found_at_its_step(tmp_path, monkeypatch, mishap):
+@pytest.mark.parametrize(
+    ("mishap", "settings"),
+    [
+        ("repeated", []),
+        ("passed over", []),
+        ("missorted", []),
+        # Every gate is 1, so the router's gradient is rounding noise.
+        ("passed over", ["model.experts_per_token=1", "model.balancing_weight=0"]),
+    ],
+)
+def test_a_token_that_goes_astray_once_is_found_at_its_step(tmp_path, monkeypatch, mishap, settings):
     top_k, sort, steps = Ops.top_k, Router.sort, []
 
     def picking(self, scores, k):
@@ -154,7 +226,7 @@ def test_a_token_that_goes_astray_once_is_found_at_its_step(tmp_path, monkeypatc
     monkeypatch.setattr(ShadowObserver, "before_step", counting)
     monkeypatch.setattr(Ops, "top_k", picking)
     monkeypatch.setattr(Router, "sort", sorting)
-    first = train(tmp_path, *WATCHED, "steps=6").shadow.findings[0]
+    first = train(tmp_path, *WATCHED, "steps=6", *settings).shadow.findings[0]
     assert (first.step, first.check, "wrong expert in layers.0" in first.message) == (4, "invariants", True)
 
 

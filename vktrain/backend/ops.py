@@ -1,4 +1,4 @@
-"""All of the model's arithmetic but the residual sums. The defaults are plain PyTorch.
+"""All of the model's arithmetic but the residual sums and the experts' gates. The defaults are plain PyTorch.
 
 Shapes: B batch, T time, S key time, H query heads, K key-value heads, D head size, C width, V vocabulary.
 """

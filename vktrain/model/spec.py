@@ -18,7 +18,7 @@ from torch import Tensor
 from vktrain.backend.head import Compiler, with_compiled_softmax
 from vktrain.backend.ops import OP_NAMES, Ops
 from vktrain.config.schema import ModelConfig
-from vktrain.model.routing import Router, SortedPicks
+from vktrain.model.routing import Router
 
 T = TypeVar("T")
 Shape = tuple[int, ...]
@@ -40,12 +40,6 @@ class ComputeContext:
     #: By the name of a weight, what takes the place of `ops.linear` for it: a quantized linear, or its replay.
     linears: Mapping[str, Callable[[Tensor, Tensor], Tensor]] = field(default_factory=dict)
     router: Router | None = None
-
-    def route(self, logits_BTE: Tensor) -> tuple[Tensor, SortedPicks]:
-        """The experts of each token, and those picks sorted by expert."""
-        router = self.router or Router()
-        experts_BTK = router(self.ops, logits_BTE, self.config.experts_per_token)
-        return experts_BTK, router.sort(experts_BTK, logits_BTE.shape[-1])
 
     def linear(self, x: Tensor, weights: Weights, key: str) -> Tensor:
         """x @ weights[key].T, for a weight among the block's `linears`."""
@@ -156,7 +150,7 @@ class BlockSpec:
 
     @property
     def is_routed(self) -> bool:
-        """Whether it calls `ComputeContext.route`."""
+        """Whether it uses `ComputeContext.router`."""
         return "top_k" in self.ops
 
     def parameter(self, key: str) -> str:

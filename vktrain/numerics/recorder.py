@@ -117,6 +117,13 @@ class _OpRecorder(CallRecorder):
             self.overwrote_gradient |= bool((before != now).any()) and not before.isnan().any()
 
 
+def copy_of(ops: Ops) -> Ops:
+    """The ops for a rerun, which must not advance state that the live ones keep, such as a history of scales."""
+    with suppress(Exception):
+        return copy.deepcopy(ops)
+    return ops
+
+
 class RecordingOps(Ops):
     """Records the calls that a block makes to a backend's ops, and gives each to `receive`.
 
@@ -140,10 +147,7 @@ class RecordingOps(Ops):
         self._block, self._receive = block, receive
         self._open: dict[tuple[str, int], tuple[CallSite, _OpRecorder]] = {}
         self._calls: Counter[str] = Counter()
-        # A rerun must not advance state that the live ops keep, such as a history of scales.
-        with suppress(Exception):
-            ops = copy.deepcopy(ops)
-        self._ops = ops
+        self._ops = ops = copy_of(ops)
         for name in ("logits_per_chunk", "vocabulary_multiple", "_masked_attention"):
             setattr(self, name, getattr(ops, name))
         for op, spec in OPS.items():

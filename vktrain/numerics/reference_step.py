@@ -88,8 +88,9 @@ class ReferenceStep:
         self._master = torch.promote_types(ctx.dtype, torch.float32)
         self._tables: dict[int, Tensors] = {}
         self._recorded = {} if recorded is None else recorded
-        #: By layer, the experts that the first chunk's tokens went to.
+        #: By layer, the experts that the first chunk's tokens went to, and the router's logits for them.
         self.routing: Tensors = {}
+        self.router_logits: Tensors = {}
 
     def forward(self, ids_BT: Tensor, targets_BT: Tensor) -> Tensor:
         x, chunk = ids_BT, MicroBatch(ids_BT, targets_BT, torch.zeros_like(targets_BT, dtype=self._master))
@@ -155,6 +156,7 @@ class ReferenceStep:
         result = block.function(ctx, weights, *block.bind(x.to(self._device), side_inputs).values())
         if ctx.router:
             self.routing.setdefault(block.name, ctx.router.experts_BTK)
+            self.router_logits.setdefault(block.name, ctx.router.logits_BTE)
         return result
 
 

@@ -6,6 +6,7 @@ logits that it was really made from, the logits are a result of the block, and a
 
 from collections.abc import Mapping
 from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,7 +20,7 @@ STACKED = "experts_"
 
 
 class ReferenceRouter(Router):
-    """Sorts the picks a second time, on the host. The device would repeat a fault of its own sort or sums."""
+    """A router that trusts none of the device's sorting and indexing, whose faults a replay there would repeat."""
 
     def sort(self, experts_BTK: Tensor, count: int) -> SortedPicks:
         picks_BN = experts_BTK.cpu().flatten(1)
@@ -27,6 +28,46 @@ class ReferenceRouter(Router):
         ends_E = torch.tensor([*accumulate(counts_BE.sum(0).tolist())], dtype=torch.int32)
         order_N = picks_BN.flatten().sort(stable=True).indices
         return SortedPicks(*(t.to(experts_BTK.device) for t in (order_N, order_N.sort().indices, ends_E, counts_BE)))
+
+    def gates(self, probabilities_BTE: Tensor, experts_BTK: Tensor, order_N: Tensor, normalize: bool) -> Tensor:
+        gates_N = super().gates(probabilities_BTE.cpu(), experts_BTK.cpu(), order_N.cpu(), normalize)
+        return gates_N.to(probabilities_BTE.device)
+
+    def dispatch(self, x_TC: Tensor, tokens_N: Tensor, places_TK: Tensor) -> Tensor:
+        return _SumsOfRows.apply(x_TC, tokens_N[:, None], places_TK)
+
+    def combine(self, y_NC: Tensor, tokens_N: Tensor, places_TK: Tensor) -> Tensor:
+        return _SumsOfRows.apply(y_NC, places_TK, tokens_N[:, None])
+
+
+class _SumsOfRows(torch.autograd.Function):
+    """For each line of `terms`, the sum of those rows of x. Each line of `uses` lists the sums that one row is in."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, terms: Tensor, uses: Tensor) -> Tensor:
+        ctx.uses, ctx.dtype = uses, x.dtype
+        return _sums_of_rows(x, terms)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return _sums_of_rows(gradient, ctx.uses).to(ctx.dtype), None, None
+
+
+def _sums_of_rows(x: Tensor, terms: Tensor) -> Tensor:
+    """The sums, in FP32 at least. The host selects the rows if the checksums of the device's are not the right ones."""
+    index = terms.flatten()
+    rows = x.index_select(0, index)
+    if not x.is_cpu and not torch.equal(_checksums(rows), _checksums(x)[index.cpu()]):
+        rows = x.cpu()[index.cpu()].to(x.device)
+    if terms.shape[1] == 1:
+        return rows
+    first, *others = rows.unflatten(0, terms.shape).unbind(1)
+    return sum(others, first.to(torch.promote_types(x.dtype, torch.float32)))
+
+
+def _checksums(rows: Tensor) -> Tensor:
+    """The sum of each row's bits, on the host."""
+    return rows.contiguous().view(torch.int32 if rows.itemsize == 4 else torch.int16).sum(1).cpu()
 
 
 def group_sizes(ends: Tensor) -> list[int]:

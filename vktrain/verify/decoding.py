@@ -20,7 +20,7 @@ from vktrain.verify.accuracy import aggregates
 from vktrain.verify.candidate import Candidate, KernelError, implementation, under_test
 from vktrain.verify.invariance import difference
 from vktrain.verify.matrix import MODEL, Matrix, RowKey
-from vktrain.verify.model import ModelSetup, score_logprobs
+from vktrain.verify.model import ModelSetup, score_output
 
 DECODE, RESCORE = "decode", "rescore"
 # The cache grows past 64 keys.
@@ -47,19 +47,21 @@ def check_decoding(matrix: Matrix, setup: ModelSetup, candidate: Candidate) -> t
                 if first:
                     matrix.enter_invariance(place, "forward", name, math.inf, detail)
                 continue
-            recorded = {}
+            recorded, logits = {}, {}
             for layer, logits_BTE, experts_BTK in log.by_layer(candidate.spec, is_cached=cell == DECODE):
-                recorded[layer] = {ROUTING: experts_BTK}
+                recorded[layer], logits[layer] = {ROUTING: experts_BTK}, logits_BTE
                 chosen = candidate.replay_trusted(*routing_call(candidate.site(layer), logits_BTE, experts_BTK))
                 matrix.enter_call(RowKey("top_k", cell), implementation(ctx.ops, "top_k"), chosen)
             with torch.no_grad(), candidate.backend.full_precision():
                 ids_BT, targets_BT = (t.to(setup.reference_device) for t in (windows_BW[:, :-1], windows_BW[:, 1:]))
-                expected = [
-                    side.forward(ids_BT, targets_BT)[:, -NEW:].cpu() for side in setup.trusted(candidate, recorded)
-                ]
+                sides = setup.trusted(candidate, recorded)
+                expected = [side.forward(ids_BT, targets_BT)[:, -NEW:].cpu() for side in sides]
             what, got_BN = ("with", cached_BN) if cell == DECODE else ("without", whole_BN)
-            label = f"model's output with gradients off and {what} a KV cache"
-            matrix.enter(place, name, *score_logprobs(label, got_BN, *expected))
+            how = f"with gradients off and {what} a KV cache"
+            matrix.enter(place, name, *score_output(f"model's output {how}", got_BN, *expected))
+            for layer, logits_BTE in logits.items():
+                right = (side.router_logits[layer].cpu() for side in sides)
+                matrix.enter(place, name, *score_output(f"output of the router in {layer} {how}", logits_BTE, *right))
             if first:
                 gap = difference(cached_BN, whole_BN, f"in {cell}, the cached pass", "the whole one")
                 matrix.enter_invariance(place, "forward", name, gap.size, gap.message)

@@ -6,7 +6,8 @@ from dataclasses import replace
 import torch
 
 from vktrain.backend.formats import DTYPES
-from vktrain.numerics.call import Call
+from vktrain.numerics.call import Call, Results
+from vktrain.numerics.call_site import CallSite
 from vktrain.numerics.samples import Generator
 from vktrain.verify.candidate import Candidate, KernelError, implementation
 from vktrain.verify.matrix import EDGE_CASES, Matrix, RowKey
@@ -26,13 +27,20 @@ def check_expert_ops(matrix: Matrix, candidate: Candidate, seed: int) -> None:
             site = replace(candidate.site(EDGE_CASES, op), call=count, constants=constants)
             place, name = RowKey(op, EDGE_CASES), implementation(candidate.ops_for(op), op)
             try:
-                got = run_op(candidate, site, call)
+                got = (
+                    run_op(candidate, site, call) if call.differentiable else _without_gradients(candidate, site, call)
+                )
             except KernelError as error:
                 matrix.enter_error(place, name, error, candidate.replay_trusted(site, call))
             else:
                 matrix.enter_call(place, name, candidate.replay_trusted(site, replace(call, **vars(got))))
 
     matrix.draw_until_settled(draw)
+
+
+def _without_gradients(candidate: Candidate, site: CallSite, call: Call) -> Results:
+    """The call's results with gradients off, for which a backend may have other kernels."""
+    return candidate.run(torch.no_grad()(site.function(candidate.ops_for(str(site.op)))), call)
 
 
 def _calls(candidate: Candidate, generator: Generator) -> Iterator[tuple[str, Call]]:
@@ -50,3 +58,4 @@ def _calls(candidate: Candidate, generator: Generator) -> Iterator[tuple[str, Ca
             inputs = {"x": x.to(dtype), "weight": weight.to(dtype), "ends": torch.tensor(sizes).cumsum(0).int()}
             upstream = {"out": generator.normal(sum(sizes), outer).to(dtype)}
             yield "grouped_linear", Call(inputs, ("x", "weight"), output_gradients=upstream)
+            yield "grouped_linear", Call(inputs, ())

@@ -13,9 +13,11 @@ from torch import Tensor
 
 from vktrain.data.layout import MicroBatch
 from vktrain.model.spec import split_parameter_name
+from vktrain.numerics.balancing import balancing_call, balancing_observations, hides_balancing, of_router
 from vktrain.numerics.call import HOST, Call, Tensors
 from vktrain.numerics.call_site import CallSite, reference_and_control
 from vktrain.numerics.contract import load_contract
+from vktrain.numerics.judge import Judgment
 from vktrain.numerics.metrics import measure
 from vktrain.numerics.recorder import RecordingOps
 from vktrain.numerics.reference_step import ReferenceStep, complete_gradients
@@ -123,10 +125,10 @@ class Expected:
     def score_logprobs(self, got_BT: Tensor) -> ScoredObservation:
         """Scores the model's output, once the first block has been asked for."""
         reference_BT, control_BT = (side.logprobs[0].cpu() for side in self._sides)
-        return score_logprobs("model's output", got_BT, reference_BT, control_BT)
+        return score_output("model's output", got_BT, reference_BT, control_BT)
 
 
-def score_logprobs(name: str, got: Tensor, reference: Tensor, control: Tensor) -> ScoredObservation:
+def score_output(name: str, got: Tensor, reference: Tensor, control: Tensor) -> ScoredObservation:
     seen = Observation("evaluation", None, "forward", "model", name, measure(got, reference, control))
     return score_observation(seen, got, reference, control)
 
@@ -147,6 +149,10 @@ def check_model_accuracy(
         compiled = candidate.compiled and candidate.blocks[block].is_compiled
         site = replace(candidate.site(block), compiled=compiled)
         matrix.enter_call(RowKey(MODEL, COMPILED if compiled else BLOCKS), name, candidate.replay_trusted(site, call))
+        if hides_balancing(site):
+            alone = candidate.replay_trusted(*of_router(site, candidate.run_block(block, balancing_call(call)).call))
+            judgment = Judgment(balancing_observations(alone.observations()), alone)
+            matrix.enter_judgment(RowKey(MODEL, COMPILED), name, judgment)
         _check_ops(matrix, candidate, block, call, displaced=False)
         if displaced:
             try:

@@ -17,6 +17,7 @@ from vktrain.backend.discovery import load_backend
 from vktrain.config.recipe import load_config
 from vktrain.distributed.world import World
 from vktrain.errors import VktrainError
+from vktrain.faults.kernels import tamper
 from vktrain.model.families import model_spec
 from vktrain.model.spec import ComputeContext
 from vktrain.optim.adamw import AdamW
@@ -289,3 +290,21 @@ def test_experts_run_on_the_grouped_matmul_and_pass(tmp_path, monkeypatch):
         train(tmp_path, *WATCHED, "model.experts=4", "precision=bf16", "steps=1", "batch_size=2").shadow.verdict
         == "pass"
     )
+
+
+@pytest.mark.parametrize("kernel", ["index_select", "gather"])
+def test_a_chip_that_moves_tokens_or_gates_wrongly_does_not_grade_itself(tmp_path, monkeypatch, kernel):
+    index_select, gather = torch.Tensor.index_select, torch.Tensor.gather
+
+    def losing_the_last_picks(x, axis, index):
+        rows = index_select(x, axis, index)
+        return rows if x.is_cpu or rows.shape != (256, 64) else torch.cat((rows[:240], 0 * rows[240:]))
+
+    def losing_half_of_the_gradient(x, axis, index):
+        is_right = x.is_cpu or x.shape[-1] != 4 or not x.requires_grad
+        return gather(x if is_right else tamper(x, lambda gradient: gradient / 2), axis, index)
+
+    wrong = losing_the_last_picks if kernel == "index_select" else losing_half_of_the_gradient
+    monkeypatch.setattr(torch.Tensor, kernel, wrong)
+    shadow = train(tmp_path, *WATCHED, "model.experts=4", "precision=bf16", "steps=1", "batch_size=4").shadow
+    assert (shadow.findings[0].check, shadow.findings[0].where) == ("block", "layers.0")

@@ -2,15 +2,16 @@
 
 import math
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from vktrain.model.decoder import Block
+from vktrain.numerics.balancing import balancing_call, balancing_observations, hides_balancing, of_router
 from vktrain.numerics.call import HOST, Call, Results, Tensors, copy_as_laid_out, replay
 from vktrain.numerics.call_site import CallSite, ReplayResult, block_outputs, routing_call
 from vktrain.numerics.contract import load_contract
@@ -18,7 +19,7 @@ from vktrain.numerics.judge import Judge
 from vktrain.numerics.messages import INCOMING_GRADIENT
 from vktrain.numerics.metrics import largest
 from vktrain.numerics.products import ProductRecorder, naming_staleness
-from vktrain.numerics.recorder import CallRecorder, RecordingOps
+from vktrain.numerics.recorder import CallRecorder, RecordingOps, copy_of
 from vktrain.numerics.routing import ROUTING
 from vktrain.record.schema import ErrorMetrics, Observation
 from vktrain.shadow.native.check import Check, Round, watch_products
@@ -48,6 +49,8 @@ class CallCheck(Check):
         self._products: dict[str, ProductRecorder] = {}
         self._of_products: list[Observation] = []
         self._routings: dict[str, tuple[Tensor, Tensor]] = {}
+        #: By block, the dtypes in which the engine has given it its weights.
+        self._dtypes: dict[str, dict[str, torch.dtype]] = {}
 
     def before_step(self, due: Round, hooks: ExitStack) -> None:
         for name in due.blocks:
@@ -95,6 +98,7 @@ class CallCheck(Check):
             if passes_seen == due.micro_batch:
                 # A weight's gradient is that of the whole micro-batch.
                 weights = {} if due.is_spot else dict(block.named_parameters())
+                self._dtypes[spec.name] = {key: weight.dtype for key, weight in weights.items()}
                 inputs = dict(zip(spec.arguments, arguments, strict=False)) | weights
                 timer = partial(self.context.clock.charge, due.activity)
                 self._recorders[spec.name] = CallRecorder(inputs, timer, keep, borrowed=weights)
@@ -155,8 +159,7 @@ class CallCheck(Check):
             return site.function(recording)(inputs)
 
         with_weights = replace(call, differentiable=tuple(dict.fromkeys((*call.differentiable, *block.spec.weights))))
-        # A kernel that rounds at random must find the generators as it left them.
-        with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+        with _forked_generators(device):
             rerun = replay(run, with_weights, device, results_on=context.device)
         recording.flush()
         recording.weights = {}
@@ -169,7 +172,19 @@ class CallCheck(Check):
             # The later tokens have added to the gradient of these.
             call = Call(call.inputs, (), call.outputs)
         rerun = Results(rerun.outputs, {name: rerun.gradients[name] for name in call.results().gradients})
-        return observations + self._observe(replace(site, compiled=block.is_compiled), call, due, rerun)
+        site = replace(site, compiled=block.is_compiled)
+        observations += self._observe(site, call, due, rerun)
+        if hides_balancing(site) and not due.is_spot:
+            del rerun
+            observations += self._check_balancing(block, site, balancing_call(call), due)
+        return observations
+
+    def _check_balancing(self, block: Block, site: CallSite, call: Call, due: Round) -> list[Observation]:
+        ran = _run_again(block, site, call, self._dtypes[site.where], self.context.backend.device)
+        # The eager rerun's balancing gradient has been judged in `router_softmax`.
+        self.rerun_failed.setdefault(site.where, False)
+        site, ran = of_router(site, ran)
+        return balancing_observations(self._observe(site, ran.to(self.context.device), due))
 
     def _observe(
         self, site: CallSite, call: Call, due: Round, rerun: Results | None = None, is_whole: bool = False
@@ -188,6 +203,36 @@ class CallCheck(Check):
                 again = replayed.observations(rerun.to(replayed.device))
                 self.rerun_failed[site.where] = any(map(self._contract.exceeded_by, again))
         return judgment.observations
+
+
+def _run_again(
+    block: Block, site: CallSite, call: Call, dtypes: Mapping[str, torch.dtype], device: torch.device
+) -> Call:
+    """The call with its routing and the results of the layer's compiled code.
+
+    The weights are parameters in their live dtypes, so that nothing is compiled anew.
+    """
+    weights = {key: nn.Parameter(call.inputs[key].to(device, dtype)) for key, dtype in dtypes.items()}
+    again = Block(block.spec, replace(block.ctx, ops=copy_of(block.ctx.ops)), weights)
+    again.training_function, again.recast_in_backward = block.training_function, block.recast_in_backward
+
+    def run(inputs: Tensors) -> Tensors:
+        arguments = site.positional(inputs)
+        return block_outputs(block.spec, again(*arguments), arguments, again.ctx)
+
+    arguments = {name: tensor for name, tensor in call.inputs.items() if name not in weights}
+    with _forked_generators(device):
+        got = replay(run, Call(arguments, site.arguments[:1], {}, call.output_gradients), device, results_on=device)
+    assert again.ctx.router
+    gradients = {key: weight.grad for key, weight in weights.items() if weight.grad is not None}
+    return replace(
+        call, inputs=call.inputs | {ROUTING: again.ctx.router.experts_BTK}, outputs=got.outputs, gradients=gradients
+    )
+
+
+def _forked_generators(device: torch.device) -> AbstractContextManager[None]:
+    """A context for a rerun. A kernel that rounds at random must find the generators as it left them."""
+    return torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type)
 
 
 def _kept(replayed: ReplayResult) -> ReplayResult:

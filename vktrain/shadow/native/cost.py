@@ -84,6 +84,9 @@ def replay_cost(config: Config, layout: BatchLayout, logits_per_chunk: int, spar
     # The experts' matmuls get a probe too, and both looks measure every expert's gradient in both calls.
     stacks = [weight for weight in spec.parameters.values() if weight.active_rows]
     calls += 6.0 * tokens * sum(weight.active_size for weight in stacks)
+    # A compiled layer's balancing gradient takes one more run, and a replay that goes back as far as the router.
+    routed = (config.compile is True) * sum(layer.is_routed for layer in spec.layers) / len(spec.layers)
+    calls += sides * routed * (layers + attention) / 2
 
     saved = [tokens * spec.saved_bytes(block, size) for block in spec.blocks.values()]
     measured = looks * (sum(saved) + logits) + 5 * spec.parameter_count + 4 * sum(math.prod(w.shape) for w in stacks)
@@ -111,7 +114,7 @@ def replay_cost(config: Config, layout: BatchLayout, logits_per_chunk: int, spar
             rerun + 8 * _FP32 * piece, of_update, paged_bytes(spec, layout.rows, rows, config.seq_len, piece)
         ),
         reference_flops=looks * calls + 2 * wiring + iterations,
-        rerun_flops=looks * (layers + attention + head),
+        rerun_flops=looks * (layers + attention + head) + routed * (layers + attention),
         elementwise_bytes=_FP32 * elementwise,
         sampled_elements=sampled,
         # The sum and what it lost; the consumed gradient, twice; and the weight and two moments, before and after.

@@ -27,7 +27,7 @@ from vktrain.numerics.messages import TOKENS
 from vktrain.numerics.metrics import measure, measure_gradients
 from vktrain.numerics.products import ProductRecorder, rightful_error
 from vktrain.numerics.reference_step import ReferenceStep, chunks_of
-from vktrain.numerics.routing import ROUTING
+from vktrain.numerics.routing import ROUTER_LOGITS, ROUTING
 from vktrain.record.schema import Direction, ErrorMetrics, Observation
 from vktrain.shadow.native.check import Check, Round, watch_products
 from vktrain.shadow.native.context import ShadowContext
@@ -255,17 +255,18 @@ def check_evaluation(context: ShadowContext) -> list[Observation]:
     windows_BW = torch.from_numpy(eval_windows_NW[rows])
     ids_BT, targets_BT = windows_BW[:, :-1].contiguous(), windows_BW[:, 1:].contiguous()
     got = context.engine.model(ids_BT.to(context.backend.device), targets_BT.to(context.backend.device))
+    sides = [
+        ReferenceStep(ctx, context.engine.weights(), context.device, True, _routing_of(context.engine.model))
+        for ctx in context.reference_and_control()
+    ]
     with context.backend.full_precision():
-        reference, control = (
-            ReferenceStep(ctx, context.engine.weights(), context.device, True, _routing_of(context.engine.model))
-            .forward(ids_BT, targets_BT.to(context.device))
-            .cpu()
-            for ctx in context.reference_and_control()
-        )
+        reference, control = (side.forward(ids_BT, targets_BT.to(context.device)).cpu() for side in sides)
     figures = measure(got.cpu(), reference, control)
     observations = [Observation("evaluation", None, "forward", "model", "scoring of evaluation windows", figures)]
     for name, router in context.engine.model.routers.items():
         site = CallSite(context.config.model, context.precision, name)
         chosen = replay_trusted(*routing_call(site, router.logits_BTE.cpu(), router.experts_BTK.cpu()), lambda *_: None)
         observations += [replace(seen, check="evaluation", op=None) for seen in chosen.observations() if seen.says]
+        figures = measure(router.logits_BTE.cpu(), *(side.router_logits[name].cpu() for side in sides))
+        observations.append(Observation("evaluation", None, "forward", name, ROUTER_LOGITS, figures))
     return observations

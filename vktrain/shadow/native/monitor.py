@@ -55,8 +55,8 @@ class Monitor:
         self._is_quantized_N = np.array([name in quantized for name in self._names], dtype=bool)
         self._units_N = np.where(self._is_quantized_N, of_recipe, self._unit)
         self._units_N *= np.where(self._is_noisy_N, self._limits.noisy, 1)
-        self._is_sum_N = np.array([name == RANK_SUM for _, name in self._names], dtype=bool)
-        self._units_N[self._is_sum_N] = load_contract().floors["float32"]
+        self._is_exact_N = np.array([name in (RANK_SUM, PICKS) for _, name in self._names], dtype=bool)
+        self._units_N[self._is_exact_N] = load_contract().floors["float32"]
         self._recent_N = np.zeros(len(self._names))
         self._slopes_2RN = np.zeros((2, context.world.size, len(self._names)))
         self._sizes_RN = np.zeros_like(self._slopes_2RN[0])
@@ -136,8 +136,8 @@ class Monitor:
             if error > self._detector.contract.uninformative_error:
                 what = f"{self._context.config.precision} makes the channels of a product in {block} {error:.0%} off"
                 self._detector.note("outliers", f"Outliers: {what}. Its invariants then show little.")
-        # A block's rounding is in its passes' gradients already, and explains nothing of their sum.
-        explained_N = limits.usual_per_control_error * errors_N * ~self._is_sum_N / self._units_N
+        # A block's rounding is in its passes' gradients already, and explains nothing of their sum or routing.
+        explained_N = limits.usual_per_control_error * errors_N * ~self._is_exact_N / self._units_N
         most_N = explained_N.clip(min=limits.most_usual) * replayed_N
         self._usual_N = np.maximum(self._usual_N, np.minimum(self._sizes_RN.max(0) / 2, most_N))
         self._settle_recomputation(replayed_N)
