@@ -68,7 +68,7 @@ def late_cases(seed: int) -> Iterator[Case]:
 
 def beside_cases(seed: int) -> Iterator[Case]:
     """A fault in `linear` is left out, since only the head calls that."""
-    others = [name for name, fault in FAULTS.items() if not {"recipe", "muon"} & set(fault.needs)]
+    others = [name for name, fault in FAULTS.items() if not {"recipe", "muon", "experts"} & set(fault.needs)]
     for name, recipe in zip((name for name in others if "linear" not in TRUTH[name]), itertools.cycle(RECIPES)):
         settings = f"{SMALL} precision={recipe} base_precision=bf16 fault={name} stop_at={MOST_STEPS} seed={seed}"
         yield Case(f"{name} {recipe}", settings, 2 if "ranks" in FAULTS[name].needs else 1, truth=TRUTH[name])
