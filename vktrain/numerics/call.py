@@ -107,6 +107,13 @@ def elements_at_once(device: torch.device) -> int:
     return 1 << (22 if device.type == "cpu" else 26)
 
 
+def row_checksums(rows: Tensor) -> Tensor:
+    """The 64-bit sum of each row's bits, made on its device."""
+    bits = rows.contiguous().view(torch.int32 if rows.itemsize == 4 else torch.int16)
+    step = max(1, elements_at_once(bits.device) // bits.shape[1])
+    return torch.cat([part.sum(1) for part in bits.split(step)])
+
+
 def reference_dtype(candidate: torch.dtype, device: torch.device = HOST) -> torch.dtype:
     """The reference's dtype: FP64 for an FP32 candidate, but only on the host, since some devices fake FP64."""
     return torch.float64 if candidate.itemsize >= 4 and device.type == "cpu" else torch.float32

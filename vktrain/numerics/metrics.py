@@ -11,7 +11,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from vktrain.numerics.call import Results, elements_at_once
+from vktrain.numerics.call import Results, elements_at_once, row_checksums
 from vktrain.numerics.contract import load_contract
 from vktrain.record.schema import Direction, ErrorMetrics
 
@@ -107,10 +107,8 @@ def aligned(*sides: Results) -> Iterator[tuple[Direction, str, list[Tensor]]]:
 
 def fingerprint(tensor: Tensor) -> Tensor:
     """A 64-bit sum of a tensor's bits by row, made on its device. Equal tensors have equal ones on any device."""
-    bits = as_rows(tensor.detach()).contiguous().view(torch.int32 if tensor.itemsize == 4 else torch.int16)
-    step = max(1, elements_at_once(bits.device) // bits.shape[1])
-    by_row = torch.cat([part.sum(1) for part in bits.split(step)])
-    return (by_row * torch.arange(1, 2 * len(by_row), 2, device=bits.device)).sum()
+    by_row = row_checksums(as_rows(tensor.detach()))
+    return (by_row * torch.arange(1, 2 * len(by_row), 2, device=by_row.device)).sum()
 
 
 def as_rows(x: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from vktrain.model.routing import Router, SortedPicks
+from vktrain.numerics.call import row_checksums
 
 #: The names that the chosen experts have among a block's inputs, and the logits among its results.
 ROUTING, ROUTER_LOGITS = "routing", "router logits"
@@ -57,17 +58,12 @@ def _sums_of_rows(x: Tensor, terms: Tensor) -> Tensor:
     """The sums, in FP32 at least. The host selects the rows if the checksums of the device's are not the right ones."""
     index = terms.flatten()
     rows = x.index_select(0, index)
-    if not x.is_cpu and not torch.equal(_checksums(rows), _checksums(x)[index.cpu()]):
+    if not x.is_cpu and not torch.equal(row_checksums(rows).cpu(), row_checksums(x).cpu()[index.cpu()]):
         rows = x.cpu()[index.cpu()].to(x.device)
     if terms.shape[1] == 1:
         return rows
     first, *others = rows.unflatten(0, terms.shape).unbind(1)
     return sum(others, first.to(torch.promote_types(x.dtype, torch.float32)))
-
-
-def _checksums(rows: Tensor) -> Tensor:
-    """The sum of each row's bits, on the host."""
-    return rows.contiguous().view(torch.int32 if rows.itemsize == 4 else torch.int16).sum(1).cpu()
 
 
 def group_sizes(ends: Tensor) -> list[int]:
