@@ -6,8 +6,7 @@ from dataclasses import replace
 import torch
 
 from vktrain.backend.formats import DTYPES
-from vktrain.numerics.call import Call, Results
-from vktrain.numerics.call_site import CallSite
+from vktrain.numerics.call import Call
 from vktrain.numerics.samples import Generator
 from vktrain.verify.candidate import Candidate, KernelError, implementation
 from vktrain.verify.matrix import EDGE_CASES, Matrix, RowKey
@@ -27,20 +26,14 @@ def check_expert_ops(matrix: Matrix, candidate: Candidate, seed: int) -> None:
             site = replace(candidate.site(EDGE_CASES, op), call=count, constants=constants)
             place, name = RowKey(op, EDGE_CASES), implementation(candidate.ops_for(op), op)
             try:
-                got = (
-                    run_op(candidate, site, call) if call.differentiable else _without_gradients(candidate, site, call)
-                )
+                # A backend may have other kernels for inference.
+                got = run_op(candidate, site, call, grad_enabled=bool(call.differentiable))
             except KernelError as error:
                 matrix.enter_error(place, name, error, candidate.replay_trusted(site, call))
             else:
                 matrix.enter_call(place, name, candidate.replay_trusted(site, replace(call, **vars(got))))
 
     matrix.draw_until_settled(draw)
-
-
-def _without_gradients(candidate: Candidate, site: CallSite, call: Call) -> Results:
-    """The call's results with gradients off, for which a backend may have other kernels."""
-    return candidate.run(torch.no_grad()(site.function(candidate.ops_for(str(site.op)))), call)
 
 
 def _calls(candidate: Candidate, generator: Generator) -> Iterator[tuple[str, Call]]:

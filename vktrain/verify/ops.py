@@ -67,7 +67,7 @@ def check_op_accuracy(matrix: Matrix, candidate: Candidate, op: str, seed: int, 
         matrix.draw_until_settled(partial(draw, cell))
 
 
-def run_op(candidate: Candidate, site: CallSite, call: Call) -> Results:
+def run_op(candidate: Candidate, site: CallSite, call: Call, grad_enabled: bool = True) -> Results:
     ops = candidate.ops_for(str(site.op))
     if site.where == HEAD_CHUNKS:
         # A training batch can fill many chunks of the head. Those of verify are too small, unless the chunks shrink.
@@ -77,7 +77,8 @@ def run_op(candidate: Candidate, site: CallSite, call: Call) -> Results:
 
     def function(inputs: Tensors) -> Mapping[str, torch.Tensor]:
         given.update(inputs)
-        return site.function(ops)(inputs)
+        with torch.set_grad_enabled(grad_enabled):
+            return site.function(ops)(inputs)
 
     got = candidate.run(function, call)
     # Every call here gets a fresh copy, so no result would show it. In training it would corrupt the model.
